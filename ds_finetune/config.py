@@ -1,0 +1,128 @@
+"""What the user asks for. Each field is a flag, a key of `--config` and an argument of the Python API."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+
+Precision = Literal["fp32", "fp16", "bf16"]
+Offload = Literal["none", "optimizer", "all"]
+ScheduleName = Literal["constant", "linear", "cosine"]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+def flag(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class ModelSettings(_Settings):
+    """Model"""
+
+    model: str | None = _setting(None, "a GPT-2-architecture model: hub name or folder", min_length=1)
+    dropout: float | None = _setting(None, "dropout rate (default: the model's own)", ge=0, lt=1)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _accept_path(cls, value: object) -> object:
+        return str(value) if isinstance(value, Path) else value
+
+
+class DataSettings(_Settings):
+    """Data"""
+
+    train_file: tuple[UserPath, ...] = _setting((), "a text or JSONL file; repeat for several")
+    dataset: str | None = _setting(None, "a `datasets` set instead of files: hub name or saved folder")
+    validation_file: UserPath | None = _setting(None, "held-out data (default: a split of the training data)")
+    validation_fraction: float | None = _setting(
+        None, "share of the data to hold out, 0 for none (default: 0.05, at most 500,000 tokens)", ge=0, lt=1
+    )
+    block_size: int | None = _setting(None, "tokens in a row (default: 1024, or 512 for ProtGPT2)", ge=2)
+    text_field: str | None = _setting(None, "the field that holds a record's text")
+    prompt_field: str | None = _setting(None, "the field that holds a record's prompt")
+    response_field: str | None = _setting(None, "the field that holds a record's response")
+    separator: str = _setting("<sep>", "what stands between a prompt and its response")
+    too_long: Literal["error", "drop", "truncate"] = _setting(
+        "error", "what to do with a prompt and response that do not fit a row"
+    )
+    encoding: str | None = _setting(None, "the files' encoding (default: UTF-8, or as their BOM says)")
+    skip_bad_rows: bool = _setting(False, "leave out records that cannot be read, and count them")
+    cache_dir: UserPath | None = _setting(None, "where tokens are cached (default: ~/.cache/ds-finetune)")
+    seed: int = _setting(42, "decides the held-out split, the data order and dropout", ge=0)
+
+    @field_validator("train_file", mode="before")
+    @classmethod
+    def _accept_one_file(cls, value: object) -> object:
+        return (value,) if isinstance(value, str | Path) else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError("should be a known encoding, such as utf-8, utf-16 or cp1252") from None
+        return name
+
+
+class LearningSettings(_Settings):
+    """Learning"""
+
+    global_batch_size: int = _setting(8, "rows in an update, over all GPUs", ge=1)
+    epochs: float = _setting(3, "passes over the data", gt=0)
+    max_steps: int | None = _setting(None, "number of updates; wins over --epochs", ge=1)
+    learning_rate: float = _setting(5e-5, "the peak learning rate", gt=0)
+    lr_schedule: ScheduleName = _setting("linear", "how the rate falls after the warm-up")
+    warmup_steps: int | None = _setting(
+        None, "updates of linear warm-up (default: 3% of the updates, or none at a constant rate)", ge=0
+    )
+    weight_decay: float = _setting(0.0, "AdamW's decay; never applied to biases and norms", ge=0)
+    max_grad_norm: float = _setting(1.0, "clip the gradient to this norm; 0 turns clipping off", ge=0)
+    adam_beta1: float = _setting(0.9, "AdamW's first beta", ge=0, lt=1)
+    adam_beta2: float = _setting(0.999, "AdamW's second beta", ge=0, lt=1)
+    adam_epsilon: float = _setting(1e-8, "AdamW's epsilon", gt=0)
+
+
+class PlanSettings(_Settings):
+    """Plan (each is chosen for you unless given)"""
+
+    ds: UserPath | None = _setting(None, "a DeepSpeed JSON file; its concrete values are kept")
+    zero_stage: int | None = _setting(None, "the ZeRO stage, 0 to 3", ge=0, le=3)
+    offload: Offload | None = _setting(None, "what lives in host memory; `all` adds the weights (stage 3)")
+    precision: Precision | None = _setting(None, "the number format of weights and activations")
+    micro_batch_size: int | None = _setting(None, "rows that one GPU takes at a time", ge=1)
+    activation_checkpointing: Literal["none", "all"] | int | None = _setting(
+        None, "layers to recompute instead of keeping in memory: none, all or a number"
+    )
+    gpus: int | None = _setting(None, "GPUs to use, or processes where there is none (default: all)", ge=1)
+
+    @field_validator("activation_checkpointing", mode="before")
+    @classmethod
+    def _check_layers(cls, value: object) -> object:
+        if value is None or re.fullmatch(r"none|all|\d+", str(value)):
+            return value
+        raise ValueError("should be none, all or a number of layers")
+
+
+class OutputSettings(_Settings):
+    """Run"""
+
+    output_dir: UserPath | None = _setting(None, "the run folder (default: a new one under runs/)")
+    overwrite_output_dir: bool = _setting(False, "use a folder that is not empty, replacing any model in it")
+    eval_every: int | None = _setting(None, "updates between evaluations (default: about ten a run)", ge=1)
+
+
+class RunConfig(OutputSettings, PlanSettings, LearningSettings, DataSettings, ModelSettings):
+    """The settings of one run. With neither a model nor data, the run is the demonstration."""
+
+    def is_given(self, field_name: str) -> bool:
+        """Whether the user chose this setting, even if they chose its default."""
+        return field_name in self.model_fields_set and getattr(self, field_name) is not None

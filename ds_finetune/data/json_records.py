@@ -1,0 +1,49 @@
+"""Records from JSON Lines, or from one JSON array."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+from ds_finetune.data.fields import Unreadable
+
+# Numbers keep their spelling: an answer of 1.50 must not become 1.5.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+
+
+def read_json_lines(file: TextIO) -> Iterator[tuple[int, object]]:
+    for line, text in enumerate(file, start=1):
+        # Files joined with `cat` keep their byte-order marks in the middle.
+        if text := text.lstrip("\ufeff").strip():
+            try:
+                yield line, _DECODER.decode(text)
+            except (json.JSONDecodeError, RecursionError) as error:
+                yield line, _unreadable(error)
+
+
+def read_json_array(file: TextIO) -> Iterator[tuple[int, object]]:
+    """Decodes item by item, so that each has its line. After a syntax error the rest cannot be found."""
+    text = file.read()
+    position, line, counted_to = text.index("[") + 1, 1, 0
+    while True:
+        between = _BETWEEN_ITEMS.match(text, position)
+        position = between.end() if between else position
+        line += text.count("\n", counted_to, position)
+        counted_to = position
+        if text.startswith("]", position):
+            if text[position + 1 :].strip():
+                yield line, Unreadable("more follows the end of the JSON array")
+            return
+        try:
+            record, position = _DECODER.raw_decode(text, position)
+        except (json.JSONDecodeError, RecursionError) as error:
+            yield getattr(error, "lineno", line), _unreadable(error)
+            return
+        yield line, record
+
+
+def _unreadable(error: json.JSONDecodeError | RecursionError) -> Unreadable:
+    if isinstance(error, RecursionError):
+        return Unreadable("this JSON is nested too deeply")
+    return Unreadable(f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})")

@@ -1,0 +1,180 @@
+"""Reads, checks, tokenises and packs all of a run's data, and says what it found."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ds_finetune.config import DataSettings, RunConfig, flag
+from ds_finetune.data.cache import Corpus, cached_corpus
+from ds_finetune.data.dataset import Dataset, fitting_spans
+from ds_finetune.data.documents import counted
+from ds_finetune.data.packing import Rows
+from ds_finetune.data.sources import FileSource, Source, open_dataset
+from ds_finetune.data.spans import document_spans, lengths, too_long_pairs
+from ds_finetune.errors import Faults, InputError
+from ds_finetune.models.base import Pretrained
+from ds_finetune.models.vocabulary import SEPARATOR_TOKEN, Vocabulary
+
+
+class SourceSummary(BaseModel):
+    name: str
+    kind: str
+    cache: Path
+
+
+class SplitSummary(BaseModel):
+    sources: list[SourceSummary]
+    num_documents: int
+    num_rows: int
+    num_targets: int
+    padding_share: float
+
+
+class DataSummary(BaseModel):
+    fingerprint: str
+    block_size: int
+    adds_separator_token: bool
+    training: SplitSummary
+    held_out: SplitSummary
+
+    def load(self, settings: DataSettings) -> Dataset:
+        training, held_out = (
+            [Corpus(source.cache) for source in split.sources] for split in (self.training, self.held_out)
+        )
+        return Dataset.pack(training, held_out, settings, self.block_size)
+
+
+@dataclass(frozen=True)
+class Sources:
+    training: list[Source]
+    held_out: list[Source]
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    summary: DataSummary
+    vocabulary: Vocabulary
+    corpora: list[Corpus]  # the training sources, then the held-out ones
+    warnings: list[str]
+
+
+def find_sources(config: RunConfig, faults: Faults) -> Sources:
+    """The checks that need no model. Returns the sources that passed them."""
+    if config.train_file and config.dataset:
+        faults.add("--train-file and --dataset are both given.\nKeep one of them.")
+    if not config.train_file and not config.dataset:
+        faults.add("There is no data to train on.\nGive a text or JSONL file with --train-file.")
+    if config.validation_file and config.validation_fraction is not None:
+        faults.add("--validation-file and --validation-fraction are both given.\nKeep one of them.")
+    if config.text_field and (config.prompt_field or config.response_field):
+        faults.add("--text-field is given beside a prompt or response field.\nKeep one kind.")
+
+    sources = Sources([], [])
+    held_out_files = [config.validation_file] if config.validation_file else []
+    for found, paths in ((sources.training, config.train_file), (sources.held_out, held_out_files)):
+        for path in paths:
+            with faults.collecting():
+                found.append(FileSource(path))
+    if config.dataset and not config.train_file:
+        with faults.collecting():
+            splits = open_dataset(config.dataset)
+            sources.training.append(splits["train"])
+            if "validation" in splits and not config.validation_file and config.validation_fraction is None:
+                sources.held_out.append(splits["validation"])
+    return sources
+
+
+def prepare_data(config: RunConfig, sources: Sources, model: Pretrained) -> PreparedData:
+    faults = Faults()
+    block_size = config.block_size or model.default_block_size
+    if block_size > model.shape.num_positions:
+        faults.add(
+            f"--block-size {block_size} is more than the model's {model.shape.num_positions} positions.\n"
+            f"Use {model.shape.num_positions} or less."
+        )
+    uses_token = config.separator == SEPARATOR_TOKEN
+    # Adding the token changes no text's tokens, so this can be done before knowing whether there are pairs.
+    vocabulary = model.vocabulary.with_separator_token() if uses_token else model.vocabulary
+    corpora, warnings = [], []
+    for source in sources.training + sources.held_out:
+        with faults.collecting():
+            corpus = cached_corpus(source, vocabulary, config)
+            notes = corpus.warnings + _check_pair_lengths(source, corpus, config, block_size, model)
+            corpora.append(corpus)
+            warnings += [f"{source.name}: {note}" for note in notes]
+    faults.raise_if_any()
+
+    training, held_out = corpora[: len(sources.training)], corpora[len(sources.training) :]
+    dataset = Dataset.pack(training, held_out, config, block_size)
+    warnings += _other_warnings(config, training, held_out, dataset)
+    adds_token = uses_token and any(corpus.has_pairs for corpus in corpora)
+    keys = [[corpus.folder.name for corpus in split] for split in (training, held_out)]
+    summary = DataSummary(
+        fingerprint=hashlib.sha256(str(keys).encode()).hexdigest()[:32],
+        block_size=block_size,
+        adds_separator_token=adds_token,
+        training=_summarise(sources.training, training, dataset.training),
+        held_out=_summarise(sources.held_out, held_out, dataset.held_out),
+    )
+    return PreparedData(summary, vocabulary if adds_token else model.vocabulary, corpora, warnings)
+
+
+def _check_pair_lengths(
+    source: Source, corpus: Corpus, config: RunConfig, block_size: int, model: Pretrained
+) -> list[str]:
+    spans = document_spans([corpus])
+    too_long = spans[too_long_pairs(spans, block_size)]
+    if not len(too_long):
+        return []
+    found = (
+        f"{len(too_long):,} of {counted(len(spans), 'pair')} did not fit a row of {block_size} tokens "
+        f"(the first at {source.unit} {too_long['line'][0]})"
+    )
+    num_kept = len(fitting_spans([corpus], config, block_size))
+    if config.too_long != "error" and num_kept:
+        num_dropped = len(spans) - num_kept
+        return [f"{found}: {len(too_long) - num_dropped:,} truncated, {num_dropped:,} dropped."]
+    needed = int(lengths(too_long).max())
+    larger_block = (
+        f"Use --block-size {needed} or more"
+        if needed <= model.shape.num_positions
+        else f"The longest needs {needed} tokens, and the model takes {model.shape.num_positions}. Shorten it"
+    )
+    other_way = ", or pass --too-long drop or --too-long truncate" if config.too_long == "error" else ""
+    raise InputError(f"{source.name}: {found}.\n{larger_block}{other_way}.")
+
+
+def _other_warnings(
+    config: RunConfig, training: list[Corpus], held_out: list[Corpus], dataset: Dataset
+) -> Iterator[str]:
+    if not len(dataset.held_out) and config.validation_fraction != 0:
+        yield (
+            "The data is too small to split, so there will be no held-out loss. "
+            "Give a --validation-file, or a larger --validation-fraction."
+        )
+    if {corpus.folder for corpus in training} & {corpus.folder for corpus in held_out}:
+        yield "The held-out data is also trained on, so its loss will look better than it is."
+    corpora = training + held_out
+    unused = [] if any(corpus.has_pairs for corpus in corpora) else ["separator", "too_long"]
+    if all(corpus.kind == "text" for corpus in corpora):
+        unused += ["text_field", "prompt_field", "response_field", "skip_bad_rows"]
+    if config.dataset and not config.validation_file:
+        unused.append("encoding")
+    for name in filter(config.is_given, unused):
+        yield f"{flag(name)} has no effect on this kind of data."
+
+
+def _summarise(sources: list[Source], corpora: list[Corpus], rows: Rows) -> SplitSummary:
+    return SplitSummary(
+        sources=[
+            SourceSummary(name=source.name, kind=corpus.kind, cache=corpus.folder)
+            for source, corpus in zip(sources, corpora, strict=True)
+        ],
+        num_documents=len(rows.spans),
+        num_rows=len(rows),
+        num_targets=rows.num_targets,
+        padding_share=rows.padding_share,
+    )

@@ -1,0 +1,1 @@
+"""How this hardware carries out a request."""

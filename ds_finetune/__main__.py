@@ -1,0 +1,3 @@
+from ds_finetune.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,102 @@
+"""Flags made from the settings' fields. argparse only splits them; pydantic checks them, all at once."""
+
+import argparse
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from ds_finetune.config import RunConfig, flag
+from ds_finetune.errors import Faults, InputError, did_you_mean
+
+_PLACEHOLDERS = {
+    "FILE": ("train_file", "validation_file", "ds"),
+    "DIR": ("output_dir", "cache_dir"),
+    "NAME": ("model", "dataset", "text_field", "prompt_field", "response_field", "encoding"),
+    "TEXT": ("separator",),
+    "none|all|N": ("activation_checkpointing",),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None, sections: Sequence[type[BaseModel]]) -> None:
+        super().__init__(prog, usage="%(prog)s [flags]", description=description, allow_abbrev=False)
+        self._field_names = [name for section in sections for name in section.model_fields]
+        self.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings; flags win")
+        self.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        for section in sections:
+            group = self.add_argument_group(section.__doc__)
+            for name, field in section.model_fields.items():
+                group.add_argument(flag(name), default=argparse.SUPPRESS, **_options(name, field))
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}.\nSee {self.prog} --help.")
+
+    def read(self, arguments: Sequence[str], faults: Faults) -> tuple[RunConfig, argparse.Namespace]:
+        """Settings with a fault are left out, so that the other checks can go on."""
+        parsed, unknown = self.parse_known_args(arguments)
+        self._report_unknown(unknown, faults)
+        from_flags = {name: value for name, value in vars(parsed).items() if name in self._field_names}
+        values = (_read_toml(parsed.config, faults) if parsed.config else {}) | from_flags
+        try:
+            return RunConfig.model_validate(values), parsed
+        except ValidationError as error:
+            for detail in error.errors():
+                name = str(detail["loc"][0])
+                if name in values:
+                    place = flag(name) if name in from_flags else f"{parsed.config}: {name}"
+                    expected = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+                    expected = expected.split(", unable to parse")[0].replace("String should", "should")
+                    meaning = RunConfig.model_fields[name].description
+                    faults.add(f"{place} is {values.pop(name)!r}, but {expected}.\nIt takes: {meaning}.")
+        return RunConfig.model_validate(values), parsed
+
+    def _report_unknown(self, arguments: list[str], faults: Faults) -> None:
+        known = [option for action in self._actions for option in action.option_strings]
+        may_be_a_value = False
+        for argument in arguments:
+            name = argument.partition("=")[0]
+            if argument.startswith("--"):
+                advice = did_you_mean(name, known, otherwise=f"See {self.prog} --help.")
+                faults.add(f"There is no flag {name}.\n{advice}")
+            elif not may_be_a_value:
+                faults.add(f"{argument!r} belongs to no flag.\nEach data file needs its own --train-file.")
+            may_be_a_value = argument.startswith("--") and name == argument
+
+
+def _options(name: str, field: FieldInfo) -> dict[str, Any]:
+    description = (field.description or "").replace("%", "%%")
+    if field.annotation is bool:
+        return {"action": "store_true", "help": description}
+    if field.default not in (None, ()):
+        description += f" (default: {field.default})"
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    placeholder = next((text for text, names in _PLACEHOLDERS.items() if name in names), None)
+    return {
+        "action": "append" if get_origin(field.annotation) is tuple else "store",
+        "metavar": placeholder or "|".join(choices) or ("X" if float in kinds else "N"),
+        "help": description,
+    }
+
+
+def _read_toml(path: Path, faults: Faults) -> dict[str, Any]:
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise InputError(
+            *faults.messages,
+            f'--config {path}: {reason}.\nGive a TOML file with lines such as model = "gpt2".',
+        ) from None
+    values = {}
+    for key, value in content.items():
+        if (name := key.replace("-", "_")) in RunConfig.model_fields:
+            values[name] = value
+        else:
+            advice = did_you_mean(name, RunConfig.model_fields, otherwise="Keys are flags' names, in no table.")
+            faults.add(f"{path}: there is no setting {key}.\n{advice}")
+    return values

@@ -1,0 +1,65 @@
+"""The two entry points: `ds-finetune COMMAND`, and `launch/train.py` under a launcher."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import metadata
+
+from ds_finetune.errors import FinetuneError, InputError, did_you_mean
+from ds_finetune.runs.console import printable
+
+COMMANDS = {
+    "train": "fine-tune a model; with no flags, run a demonstration",
+    "prepare": "read and tokenise the data, and show what the model will see",
+}
+USAGE = "\n".join(
+    [
+        "usage: ds-finetune COMMAND [flags]\n",
+        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        "\n`ds-finetune COMMAND --help` lists a command's flags.",
+    ]
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return _exit_code_of(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
+
+
+def launched_main() -> int:
+    """Started without a launcher, this is `ds-finetune train`."""
+    from ds_finetune.cli import train
+
+    if "LOCAL_RANK" not in os.environ:
+        return main(["train", *sys.argv[1:]])
+    return _exit_code_of(lambda: train.run_as_rank(sys.argv[1:], int(os.environ["RANK"])))
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    command = arguments[0] if arguments else "--help"
+    if command in ("-h", "--help"):
+        print(USAGE)
+    elif command == "--version":
+        print(metadata.version("ds-finetune"))
+    elif command in COMMANDS:
+        # Imported by name, so that a command loads only the libraries that it needs.
+        importlib.import_module(f"ds_finetune.cli.{command}").run(arguments[1:])
+    else:
+        advice = did_you_mean(command, COMMANDS, otherwise=f"The commands are {', '.join(COMMANDS)}.")
+        raise InputError(f"There is no command {command!r}.\n{advice}")
+
+
+def _exit_code_of(command: Callable[[], None]) -> int:
+    try:
+        command()
+        sys.stdout.flush()
+    except FinetuneError as error:
+        if error.messages:
+            print(printable(str(error)), file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("error: Interrupted before it finished.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

@@ -1,0 +1,1 @@
+"""The run folder, and what people are shown of it."""

@@ -1,0 +1,38 @@
+"""Text for people. Names and samples come from users, so nothing in them is read as markup."""
+
+import re
+from collections.abc import Iterable
+from typing import TextIO
+
+from rich.console import Console
+from rich.table import Table
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+LABEL_COLUMNS = 10
+
+
+def make_console(file: TextIO) -> Console:
+    return Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def print_labelled(console: Console, rows: Iterable[tuple[str, str]]) -> None:
+    """On a terminal long values wrap under themselves. In a pipe each stays on one line, for grep."""
+    table = Table.grid()
+    table.add_column(style="bold", width=LABEL_COLUMNS)
+    table.add_column(overflow="fold")
+    for label, value in rows:
+        if console.is_terminal:
+            table.add_row(label, printable(value))
+        else:
+            console.print(label.ljust(LABEL_COLUMNS) + printable(value).replace("\n", "\n" + " " * LABEL_COLUMNS))
+    if table.row_count:
+        console.print(table, soft_wrap=False)
+
+
+def print_warnings(console: Console, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        console.print(f"warning: {printable(warning)}", style="yellow")

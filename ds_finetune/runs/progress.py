@@ -1,0 +1,105 @@
+"""Shows a run's progress by following its folder: a bar on a terminal, and plain lines in a pipe."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from ds_finetune.runs.console import print_labelled, print_warnings
+from ds_finetune.runs.folder import LineReader, RunFolder
+
+POLL_SECONDS = 0.2
+PLAIN_LINE_SECONDS = 10.0
+NUM_AVERAGED_UPDATES = 20
+
+
+@contextmanager
+def showing_progress(folder: RunFolder, console: Console) -> Iterator[None]:
+    display, finished = _Display(folder, console), threading.Event()
+
+    def follow() -> None:
+        while not finished.wait(POLL_SECONDS):
+            display.refresh()
+
+    thread = threading.Thread(target=follow, daemon=True)
+    if console.is_terminal:
+        display.bar.start()
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+        display.refresh()
+        if console.is_terminal:
+            display.bar.stop()
+
+
+class _Display:
+    def __init__(self, folder: RunFolder, console: Console) -> None:
+        self._folder = folder
+        self._console = console
+        self._metrics = LineReader(folder.metrics_file)
+        self._samples = LineReader(folder.samples_file)
+        self._num_steps = folder.read().schedule.num_steps
+        self._recent_updates: deque[dict[str, Any]] = deque(maxlen=NUM_AVERAGED_UPDATES)
+        self._activity: str | None = None
+        self._status = ""
+        self._last_line_time = -PLAIN_LINE_SECONDS
+        self.bar = Progress(
+            BarColumn(bar_width=18),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self.bar.add_task("", total=self._num_steps)
+
+    def refresh(self) -> None:
+        activity = self._folder.read().activity
+        for line in self._metrics.new_lines():
+            if "eval_loss" in line:
+                self._console.print(f"step {line['step']}: held-out loss {format_loss(line['eval_loss'])}")
+            else:
+                self._show_update(line)
+        for sample in self._samples.new_lines():
+            print_labelled(self._console, [("After" if sample["step"] else "Before", sample["text"])])
+        if activity and activity != self._activity and not self._console.is_terminal:
+            self._console.print(activity)
+        self._activity = activity
+        self.bar.update(self._task, description=activity or self._status)
+
+    def _show_update(self, update: dict[str, Any]) -> None:
+        step = update["step"]
+        self._recent_updates.append(update)
+        seconds = sum(recent["seconds"] for recent in self._recent_updates)
+        num_tokens = sum(recent["tokens"] for recent in self._recent_updates)
+        seconds_left = (self._num_steps - step) * seconds / len(self._recent_updates)
+        self._status = (
+            f"step {step}/{self._num_steps}  loss {format_loss(update['loss'])}  "
+            f"{num_tokens / seconds:,.0f} tokens/s  {format_duration(seconds_left)} left"
+        )
+        self.bar.update(self._task, completed=step)
+        if update["skipped"]:
+            cause = "loss" if update["loss"] is None else "gradient"
+            print_warnings(self._console, [f"update {step} was skipped, as its {cause} was not finite."])
+        is_due = step == self._num_steps or time.monotonic() - self._last_line_time >= PLAIN_LINE_SECONDS
+        if is_due and not self._console.is_terminal:
+            self._console.print(self._status)
+            self._last_line_time = time.monotonic()
+
+
+def format_loss(loss: float | None) -> str:
+    return "not finite" if loss is None else f"{loss:.4f}"
+
+
+def format_duration(seconds: float) -> str:
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{whole_seconds:02}"

@@ -1,0 +1,199 @@
+"""DeepSpeed, behind two operations: learn from a batch, and measure a loss."""
+
+import copy
+import math
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import deepspeed
+import numpy as np
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+from deepspeed.runtime.precision_config import get_float16_config
+from torch import Tensor, nn
+
+from ds_finetune.config import RunConfig
+from ds_finetune.data.batches import Batch
+from ds_finetune.data.packing import MicroBatch, Rows
+from ds_finetune.planning.plan import Plan
+from ds_finetune.training.model import PackedLanguageModel
+from ds_finetune.training.ranks import Ranks
+from ds_finetune.training.shards import ShardedWeights
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Enough to halve the largest usual loss scale, 2^32, down to 1.
+MAX_ATTEMPTS = 40
+
+
+@dataclass(frozen=True)
+class Update:
+    """A line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens: int
+    seconds: float
+    loss_scale: float
+    retries: int
+    skipped: bool
+
+
+class Engine:
+    def __init__(
+        self,
+        model_config: dict[str, Any],
+        settings: RunConfig,
+        plan: Plan,
+        ds_config: dict[str, Any],
+        ranks: Ranks,
+    ) -> None:
+        """The weights start out undefined. Fill them through `weights`."""
+        self._settings = settings
+        self._plan = plan
+        self._ranks = ranks
+        self._scaler = _loss_scaler(ds_config)
+        # At stage 0 in fp32, DeepSpeed neither reports the norm nor skips a bad update, so we do both.
+        self._is_plain = plan.zero_stage == 0 and plan.precision == "fp32"
+        ds_config = copy.deepcopy(ds_config)
+        ds_config["fp16"]["loss_scale"] = 1.0
+        if self._is_plain:
+            ds_config["gradient_clipping"] = 0.0
+
+        _start_deepspeed(plan)
+        # Under ZeRO-3 each layer is sharded as it is made, so no rank ever holds the whole model.
+        with deepspeed.zero.Init(config_dict_or_path=ds_config, enabled=plan.zero_stage == 3):
+            self.model = PackedLanguageModel(model_config, settings.dropout, plan.checkpointed_layers)
+        self.model.to(DTYPES[plan.precision])
+        optimizer = _adamw(self.model, settings)
+        self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=ds_config)
+        self.weights = ShardedWeights(self.model.gpt2, self._deepspeed.optimizer, plan.zero_stage, ranks)
+
+    def update(self, batch: Batch, step: int, learning_rate: float) -> Update:
+        """One update. If its fp16 gradients overflow, the same rows are tried again with a lower scale."""
+        started = time.perf_counter()
+        for group in self._deepspeed.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._deepspeed.train()
+        for num_retries in range(MAX_ATTEMPTS):  # noqa: B007
+            loss_scale = self._scaler.loss_scale
+            loss, grad_norm = self._attempt_update(batch, step, loss_scale)
+            is_applied = math.isfinite(grad_norm)
+            if not math.isfinite(loss):
+                break  # the forward pass overflowed, and no scale has a part in that
+            self._scaler.update_scale(overflow=not is_applied)
+            if is_applied or not self._scaler.dynamic or loss_scale <= self._scaler.min_scale:
+                break
+        return Update(
+            step=step,
+            loss=loss,
+            grad_norm=grad_norm,
+            lr=self._deepspeed.optimizer.param_groups[0]["lr"],
+            tokens=batch.num_targets,
+            seconds=time.perf_counter() - started,
+            loss_scale=float(loss_scale),
+            retries=num_retries,
+            skipped=not is_applied,
+        )
+
+    @torch.no_grad()
+    def evaluate(self, rows: Rows) -> float:
+        """The mean loss over all targets, without dropout."""
+        self._deepspeed.eval()
+        batch = Batch(rows, np.arange(len(rows)))
+        num_rounds = math.ceil(len(rows) / (self._plan.micro_batch_size * self._ranks.count))
+        total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
+        for index in range(num_rounds):
+            total += self._deepspeed(**self._tensors(self._own_share(batch, index, num_rounds)))
+        return self._ranks.sum(total) / batch.num_targets
+
+    def close(self) -> None:
+        """Lets go of DeepSpeed's hooks. The memory is returned once this object is collected."""
+        self._deepspeed.destroy()
+
+    def _attempt_update(self, batch: Batch, step: int, loss_scale: float) -> tuple[float, float]:
+        """Returns the loss, and the gradient's norm, which is not finite if the update was not applied."""
+        # DeepSpeed averages over the ranks. This makes the result the mean over all of the update's targets.
+        gradient_scale = loss_scale * self._ranks.count / batch.num_targets
+        total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
+        num_micro_steps = self._plan.gradient_accumulation_steps
+        for index in range(num_micro_steps):
+            # Seeded afresh, so that dropout has no state that a retry or a resume would have to restore.
+            seeds = np.random.SeedSequence([self._settings.seed, step, index, self._ranks.rank])
+            torch.manual_seed(int(seeds.generate_state(1)[0]))
+            tensors = self._tensors(self._own_share(batch, index, num_micro_steps))
+            loss = self._deepspeed(**tensors, gradient_scale=gradient_scale)
+            self._deepspeed.backward(loss * gradient_scale, scale_wrt_gas=False)
+            total += loss.detach()
+            if index < num_micro_steps - 1:
+                self._deepspeed.step()  # only counts the micro-step
+        grad_norm = self._apply_plain_gradients() if self._is_plain else self._apply_gradients(loss_scale)
+        return self._ranks.sum(total) / batch.num_targets, grad_norm
+
+    def _apply_gradients(self, loss_scale: float) -> float:
+        # DeepSpeed learns the scale only for the step. Left to scale by itself, it forgets to at stage 0, and
+        # it divides by the new scale on an update where the scale grows.
+        optimizer = self._deepspeed.optimizer
+        optimizer.loss_scale = loss_scale
+        self._deepspeed.step()
+        optimizer.loss_scale = 1.0
+        if not self._deepspeed.was_step_applied():
+            return math.inf
+        # Only stage 0 reports the norm still scaled.
+        return float(self._deepspeed.get_global_grad_norm()) / (loss_scale if self._plan.zero_stage == 0 else 1)
+
+    def _apply_plain_gradients(self) -> float:
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        # In fp64, as the other stages do: torch's fp32 norm of an embedding is off by up to 3e-4.
+        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]
+        norm = torch.stack(norms).norm().item()
+        if not math.isfinite(norm):
+            self._deepspeed.zero_grad()  # AdamW passes over weights that have no gradient
+        elif 0 < self._settings.max_grad_norm < norm + 1e-6:
+            torch._foreach_mul_(gradients, self._settings.max_grad_norm / (norm + 1e-6))
+        self._deepspeed.step()
+        return float(norm)
+
+    def _own_share(self, batch: Batch, index: int, num_rounds: int) -> MicroBatch:
+        return batch.share(index * self._ranks.count + self._ranks.rank, num_rounds * self._ranks.count)
+
+    def _tensors(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(array).to(self._ranks.device) for name, array in asdict(micro_batch).items()}
+
+
+def _start_deepspeed(plan: Plan) -> None:
+    # An empty answer skips DeepSpeed's search for compilers, and the shared-memory op that it would build.
+    deepspeed.ops.__compatible_ops__ = {}
+    if plan.precision == "fp16":
+        # The planner has decided that. DeepSpeed would refuse it on Pascal and on most CPUs, where it is only slow.
+        get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+
+
+def _loss_scaler(ds_config: dict[str, Any]) -> Any:
+    fp16 = get_float16_config(ds_config)
+    if not fp16.enabled or fp16.loss_scale:
+        return LossScaler(fp16.loss_scale if fp16.enabled else 1.0)
+    return DynamicLossScaler(**fp16.dynamic_loss_scale_args(), raise_error_at_min_scale=False)
+
+
+def _adamw(model: nn.Module, settings: RunConfig) -> torch.optim.AdamW:
+    # Always two groups, so that the optimizer's memory does not depend on the weight decay.
+    matrices: list[Tensor] = []
+    vectors: list[Tensor] = []
+    for parameter in model.parameters():
+        is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+        (matrices if is_matrix else vectors).append(parameter)
+    return torch.optim.AdamW(
+        [
+            {"params": matrices, "weight_decay": settings.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
+        ],
+        lr=settings.learning_rate,
+        betas=(settings.adam_beta1, settings.adam_beta2),
+        eps=settings.adam_epsilon,
+        fused=True,
+    )

@@ -1,0 +1,65 @@
+"""Cross-entropy that holds the logits of only a few positions at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CHUNK_POSITIONS = 256
+
+
+def summed_cross_entropy(hidden: Tensor, head: Tensor, target_ids: Tensor, gradient_scale: float) -> Tensor:
+    """The loss of `hidden @ head.T`, summed in fp32 over the targets.
+
+    The gradients are formed chunk by chunk in the same pass, so nothing is recomputed. `gradient_scale` is
+    the factor by which the caller will multiply this sum before the backward pass. It has to be known now,
+    because without it small probabilities round to zero in fp16, or the head's gradient overflows.
+    """
+    if torch.is_grad_enabled():
+        loss: Tensor = _CrossEntropy.apply(hidden, head, target_ids, gradient_scale)
+        return loss
+    total = hidden.new_zeros((), dtype=torch.float32)
+    for chunk in _chunks(hidden):
+        total += _chunk_loss(hidden[chunk], head, target_ids[chunk])[0]
+    return total
+
+
+def _chunks(hidden: Tensor) -> list[slice]:
+    return [slice(start, start + CHUNK_POSITIONS) for start in range(0, len(hidden), CHUNK_POSITIONS)]
+
+
+def _chunk_loss(hidden: Tensor, head: Tensor, target_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the summed loss and the log-probabilities."""
+    log_probabilities = torch.log_softmax(hidden @ head.T, dim=1, dtype=torch.float32)
+    return -log_probabilities.gather(1, target_ids[:, None]).sum(), log_probabilities
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, target_ids: Tensor, gradient_scale: float) -> Tensor:
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_gradient = torch.empty_like(hidden)
+        head_gradient = torch.zeros_like(head, dtype=torch.float32)
+        for chunk in _chunks(hidden):
+            loss, logit_gradient = _chunk_loss(hidden[chunk], head, target_ids[chunk])
+            total += loss
+            logit_gradient.exp_()
+            logit_gradient.scatter_add_(1, target_ids[chunk, None], total.new_full((len(logit_gradient), 1), -1))
+            logit_gradient = logit_gradient.mul_(gradient_scale).to(hidden.dtype)
+            torch.mm(logit_gradient, head, out=hidden_gradient[chunk])
+            if head.dtype == torch.float32:
+                head_gradient.addmm_(logit_gradient.T, hidden[chunk])
+            else:
+                head_gradient += logit_gradient.T @ hidden[chunk]
+            del logit_gradient  # before the next chunk's logits are made
+        ctx.gradients = (hidden_gradient, head_gradient.to(head.dtype))
+        ctx.gradient_scale = gradient_scale
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        # Handed over rather than kept, so that autograd can add the embedding's gradient in place.
+        hidden_gradient, head_gradient = ctx.gradients
+        del ctx.gradients
+        correction = output_gradient / ctx.gradient_scale  # 1, if the caller did as it said
+        return hidden_gradient.mul_(correction), head_gradient.mul_(correction), None, None

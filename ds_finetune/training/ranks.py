@@ -1,0 +1,67 @@
+"""This process's place among the ranks, and the few collectives that we call ourselves."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ds_finetune.errors import TrainingError
+from ds_finetune.planning.plan import Plan
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    count: int
+    device: torch.device
+
+    @classmethod
+    def join(cls, plan: Plan, store: dist.Store | None = None) -> Self:
+        """Forms the process group from the launcher's environment, unless this process is in one already."""
+        device = torch.device("cpu")
+        if plan.device == "cuda":
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            _check_cuda(plan, device)
+            torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            dist.init_process_group(
+                "nccl" if plan.device == "cuda" else "gloo",
+                store=store,
+                rank=int(os.environ["RANK"]),
+                world_size=int(os.environ["WORLD_SIZE"]),
+                timeout=COLLECTIVE_TIMEOUT,
+            )
+        return cls(dist.get_rank(), dist.get_world_size(), device)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, value: Tensor) -> float:
+        dist.all_reduce(value)
+        return value.item()
+
+    def broadcast(self, tensor: Tensor | None, shape: torch.Size) -> Tensor:
+        """The first rank's fp32 tensor, on every rank's device."""
+        shared = torch.empty(shape, device=self.device) if tensor is None else tensor.to(self.device)
+        dist.broadcast(shared, src=0)
+        return shared
+
+
+def _check_cuda(plan: Plan, device: torch.device) -> None:
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (AssertionError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise TrainingError(
+            f"torch {torch.__version__} cannot run on the {plan.device_name}: {str(error).splitlines()[0]}\n"
+            "Install a build for this card and driver, as scripts/setup does. Pascal and Volta cards need "
+            "`pip install --force-reinstall 'torch<2.15' --index-url https://download.pytorch.org/whl/cu126`."
+        ) from error

@@ -107,7 +107,7 @@ def _text_of(record: Mapping[str, object], role: str, name: str) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, str | int | float):
-        kind = {list: "a list", dict: "an object"}.get(type(value), f"of type {type(value).__name__}")
+        kind = "an object" if isinstance(value, dict) else f"a {type(value).__name__}"
         raise _BadRecord(f'"{name}" is {kind}, not text.\n{advice}')
     text = str(value)
     if _LONE_SURROGATE.search(text):

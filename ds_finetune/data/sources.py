@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ds_finetune.config import DataSettings
 from ds_finetune.data.documents import Document, ReadReport
 from ds_finetune.data.fields import documents_from_records
-from ds_finetune.data.json_records import read_json_array, read_json_lines
+from ds_finetune.data.json_records import read_json
 from ds_finetune.data.text import open_text, read_parts, split_documents
 from ds_finetune.errors import InputError
 
@@ -78,10 +78,14 @@ class FileSource:
             if _FASTA_START.match(head):
                 raise InputError(f"{self.path} is a FASTA file, which cannot be read.\n{_AS_PROTEIN_TEXT}")
             if self.path.suffix.lower() in JSON_SUFFIXES or _JSON_START.match(head):
-                read = read_json_array if head.lstrip().startswith("[") else read_json_lines
-                yield from documents_from_records(read(file), settings, report)
-            else:
-                yield from split_documents(read_parts(file))
+                yield from documents_from_records(read_json(file, head), settings, report)
+                return
+        yield from split_documents(self._parts(settings.encoding))
+
+    def _parts(self, encoding: str | None) -> Iterator[str]:
+        # Opened here, because a document's parts are read later, by whoever takes the document.
+        with open_text(self.path, encoding) as file:
+            yield from read_parts(file)
 
 
 @dataclass(frozen=True)

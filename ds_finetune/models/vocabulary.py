@@ -49,7 +49,7 @@ class Vocabulary:
                 "Name it as eos_token in the model's tokenizer_config.json."
             )
         start_id = end_id if start_id is None else start_id
-        tokenizer.add_special_tokens([_special(tokenizer.id_to_token(id_)) for id_ in (start_id, end_id)])
+        tokenizer.add_special_tokens([_special(str(tokenizer.id_to_token(id_))) for id_ in (start_id, end_id)])
         return cls(tokenizer, start_id, end_id)
 
     def with_separator_token(self) -> Self:

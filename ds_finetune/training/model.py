@@ -25,7 +25,8 @@ class PackedLanguageModel(nn.Module):
             self.gpt2.lm_head.weight = self.gpt2.transformer.wte.weight
         # The first layers, because by the time they are recomputed the others' activations are gone.
         for block in self.gpt2.transformer.h[:num_checkpointed_layers]:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            # Stopping early skips ZeRO-3's closing hooks, and it then never lets go of those modules.
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, early_stop=False)
 
     def forward(
         self,

@@ -18,7 +18,7 @@ class ShardedWeights:
         self._zero_stage = zero_stage
         self._ranks = ranks
         # Stage 0 in 16 bits keeps its fp32 masters where DeepSpeed's accessors do not look.
-        self._unsharded_masters = {}
+        self._unsharded_masters: dict[Tensor, Tensor] = {}
         if zero_stage == 0 and hasattr(optimizer, "fp32_groups"):
             for working, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
                 self._unsharded_masters.update(zip(working, masters, strict=True))

@@ -17,7 +17,7 @@ from rich.console import Console
 
 from ds_finetune.errors import FinetuneError, TrainingError
 from ds_finetune.launching.preflight import CheckedRun, opened_run
-from ds_finetune.launching.supervisor import INTERRUPTED, terminating_as_interrupt
+from ds_finetune.launching.supervisor import terminating_as_interrupt
 from ds_finetune.launching.threads import threads_per_rank
 from ds_finetune.planning.plan import LaunchedRanks
 from ds_finetune.runs.console import make_console
@@ -25,7 +25,7 @@ from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.progress import showing_progress
 from ds_finetune.runs.result import RunResult, read_result
 from ds_finetune.training.ranks import COLLECTIVE_TIMEOUT
-from ds_finetune.training.worker import send_output_to_log, work
+from ds_finetune.training.worker import RankLost, send_output_to_log, work
 
 PREPARATION_TIMEOUT = timedelta(days=1)
 RANK_LOST = (
@@ -93,8 +93,8 @@ def _work(folder: RunFolder, store: dist.Store, console: Console | None) -> None
             stack.enter_context(terminating_as_interrupt())
             work(folder, dist.PrefixStore("group", store))
     except (FinetuneError, KeyboardInterrupt) as error:
-        is_explained = isinstance(error, FinetuneError)
-        message = "\n".join(error.args) if is_explained else INTERRUPTED if console is None else RANK_LOST
+        is_explained = not isinstance(error, KeyboardInterrupt | RankLost)
+        message = "\n".join(error.args) if is_explained else RANK_LOST
         # Whichever rank fails first speaks, because the launcher then stops the rest.
         if (is_explained or console) and folder.fail(message):
             raise TrainingError(message) from None

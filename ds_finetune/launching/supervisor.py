@@ -92,11 +92,12 @@ def _run_launcher(folder: RunFolder, num_ranks: int) -> None:
 
 def _explain_silent_death(folder: RunFolder) -> str:
     log = folder.launcher_log.read_text(errors="replace")
-    death = re.search(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)", log)
-    if death and int(death[1]) == signal.SIGKILL:
+    # The launcher itself sends SIGTERM to the ranks that are left.
+    death = re.search(r"rank +: (?P<rank>\d+) .*\n +exitcode +: -(?!15 )(?P<signal>\d+)", log)
+    if death and int(death["signal"]) == signal.SIGKILL:
         return (
-            f"Rank {death[2]} was killed, most likely by the kernel for lack of host memory.\n"
+            f"Rank {death['rank']} was killed, most likely by the kernel for lack of host memory.\n"
             "Close other programs, ask for more memory, offload less, or take a smaller model."
         )
-    what = f"Rank {death[2]} died of {signal.Signals(int(death[1])).name}" if death else "The ranks stopped"
+    what = f"Rank {death['rank']} died of {signal.Signals(int(death['signal'])).name}" if death else "The ranks stopped"
     return f"{what} before the run finished.\nThe details are in {folder.logs}."

@@ -12,6 +12,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from deepspeed.runtime.precision_config import get_float16_config
+from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from torch import Tensor, nn
 
 from ds_finetune.config import RunConfig
@@ -70,6 +71,7 @@ class Engine:
         self.model.to(DTYPES[plan.precision])
         optimizer = _adamw(self.model, settings)
         self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=ds_config)
+        optimizer.state.clear()  # stage 0 in 16 bits has taken an empty step, which would upset Adam's bias correction
         self.weights = ShardedWeights(self.model.gpt2, self._deepspeed.optimizer, plan.zero_stage, ranks)
 
     def update(self, batch: Batch, step: int, learning_rate: float) -> Update:
@@ -127,6 +129,8 @@ class Engine:
             tensors = self._tensors(self._own_share(batch, index, num_micro_steps))
             loss = self._deepspeed(**tensors, gradient_scale=gradient_scale)
             self._deepspeed.backward(loss * gradient_scale, scale_wrt_gas=False)
+            # Recomputation stops at its last saved tensor, which leaves modules on ZeRO-3's stack for good.
+            del FWD_MODULE_STACK[1:]
             total += loss.detach()
             if index < num_micro_steps - 1:
                 self._deepspeed.step()  # only counts the micro-step

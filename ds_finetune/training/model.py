@@ -19,14 +19,16 @@ class PackedLanguageModel(nn.Module):
     def __init__(self, config: dict[str, Any], dropout: float | None, num_checkpointed_layers: int) -> None:
         super().__init__()
         dropouts = {} if dropout is None else dict.fromkeys(DROPOUT_KEYS, dropout)
+        if config.get("activation_function", "gelu_new") == "gelu_new":
+            # The same function in one kernel, which keeps one tensor for the backward pass instead of four.
+            config = config | {"activation_function": "gelu_pytorch_tanh"}
         with no_init_weights():
             self.gpt2 = GPT2LMHeadModel(GPT2Config.from_dict(config | dropouts, attn_implementation="sdpa"))
         if config.get("tie_word_embeddings", True):
             self.gpt2.lm_head.weight = self.gpt2.transformer.wte.weight
         # The first layers, because by the time they are recomputed the others' activations are gone.
         for block in self.gpt2.transformer.h[:num_checkpointed_layers]:
-            # Stopping early skips ZeRO-3's closing hooks, and it then never lets go of those modules.
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, early_stop=False)
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def forward(
         self,

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -13,6 +14,12 @@ from ds_finetune.errors import FinetuneError, TrainingError
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.training.host import configure_host
 from ds_finetune.training.ranks import Ranks
+
+_CONNECTION_LOST = re.compile(r"Connection (reset|closed) by peer|Broken pipe|remote process exited")
+
+
+class RankLost(TrainingError):
+    """Another rank has died. Its cause is the one to report."""
 
 
 def send_output_to_log(folder: RunFolder, rank: int) -> None:
@@ -38,6 +45,8 @@ def work(folder: RunFolder, store: dist.Store | None = None) -> None:
         raise
     except Exception as error:
         traceback.print_exc()
+        if isinstance(error, RuntimeError) and _CONNECTION_LOST.search(str(error)):
+            raise RankLost from error
         raise TrainingError(_explain(error, folder, int(os.environ["RANK"]))) from error
 
 
@@ -62,7 +71,8 @@ def main() -> int:
     try:
         work(folder)
     except FinetuneError as error:
-        folder.fail("\n".join(error.messages))
+        if not isinstance(error, RankLost):
+            folder.fail("\n".join(error.messages))
         return error.exit_code
     dist.destroy_process_group()
     return 0

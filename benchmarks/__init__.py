@@ -1,0 +1,1 @@
+"""Measurements, and the references that the tests share with them."""

@@ -1,0 +1,173 @@
+"""What is refused or remarked on before the model loads."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+import ds_finetune
+from ds_finetune import InputError, RunConfig
+from ds_finetune.errors import Faults
+from ds_finetune.launching.preflight import check_run, opened_run
+from ds_finetune.runs.console import make_console
+
+QUIET = make_console(io.StringIO())
+
+
+def opened(model, story, **settings):
+    return opened_run(check_run(RunConfig(model=model, train_file=story, **settings), QUIET, Faults()), QUIET)
+
+
+def test_all_faults_come_at_once_and_nothing_is_created(cli, tiny_model):
+    Path("pairs.jsonl").write_text('{"question": "A?", "answer": ["a"]}')
+    Path("ds.json").write_text('{"gradient_cliping": 1}')
+    outcome = cli(
+        *("train", "--model", tiny_model, "--train-file", "pairs.jsonl", "--validation-file", "gone.txt"),
+        *("--learning-rate", "-1", "--epochs", "many", "--max-step", "5", "--ds", "ds.json", "--block-size", "99"),
+        *("--zero-stage", "0", "--offload", "optimizer", "--activation-checkpointing", "4"),
+    )
+    assert outcome.is_refusal(
+        *("--learning-rate is '-1'", "--epochs is 'many'", "Did you mean --max-steps?", "gradient_cliping"),
+        *("gone.txt does not exist", "pairs.jsonl, line 1", "64 positions", "ZeRO stage 0", "3 layers"),
+    )
+    assert outcome.err.count("error: ") == 9
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--precision", "fp8"], ["'fp32', 'fp16' or 'bf16'"]),
+        (["--learning-rate", "nan"], ["finite"]),
+        (["--activation-checkpointing", "some"], ["none, all or a number"]),
+        (["--encoding", "klingon"], ["known encoding"]),
+        (["--max-steps"], ["--max-steps", "expected one argument"]),
+        (["other.txt"], ["'other.txt' belongs to no flag"]),
+        (["--config", "gone.toml"], ["gone.toml"]),
+        (["--text-field", "a", "--prompt-field", "b"], ["Keep one kind"]),
+    ],
+)
+def test_bad_flags(dry_run, flags, words):
+    assert dry_run(*flags).is_refusal(*words)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--epochs", 2, "--max-steps", 3], "--epochs has no effect"),
+        (["--micro-batch-size", 16], "never filled"),
+        (["--gpus", 3, "--global-batch-size", 2], "without rows"),
+        (["--warmup-steps", 500], "never reaches"),
+        (["--validation-fraction", 0, "--eval-every", 2], "--eval-every has no effect"),
+        (["--validation-fraction", 0.0001], "too small to split"),
+    ],
+)
+def test_no_setting_is_ignored_in_silence(dry_run, flags, words):
+    outcome = dry_run(*flags)
+    assert outcome.code == 0
+    assert words in outcome.err
+
+
+def test_half_a_request_is_not_a_demonstration(cli, tiny_model, story):
+    assert cli("train", "--model", tiny_model).is_refusal("--train-file")
+    assert cli("train", "--train-file", story).is_refusal("--model")
+    misspelt = cli("train", "--modle", "gpt2")
+    assert misspelt.is_refusal("Did you mean --model?")
+    assert "demonstration" not in misspelt.err
+
+
+def test_flags_win_over_the_config_file_and_that_over_defaults(dry_run):
+    Path("run.toml").write_text('max-steps = 7\nlearning_rate = 0.5\nlr_schedule = "cosine"\n')
+    schedule = dry_run("--config", "run.toml", "--learning-rate", "0.25").json["schedule"]
+    assert (schedule["num_steps"], schedule["peak_learning_rate"], schedule["decay"]) == (7, 0.25, "cosine")
+    Path("run.toml").write_text("max_step = 7\nepochs = -1\n")
+    assert dry_run("--config", "run.toml").is_refusal("Did you mean max_steps?", "run.toml: epochs is -1")
+
+
+def test_the_help_lists_every_setting(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("train", "--help")
+    shown = capsys.readouterr().out
+    assert all(f"--{name.replace('_', '-')}" in shown for name in RunConfig.model_fields)
+
+
+@pytest.mark.parametrize(
+    ("file_name", "content", "words"),
+    [
+        ("config.json", '{"model_type": "llama"}', ["'llama'", "only GPT-2"]),
+        ("config.json", '{"model_type": "gpt2", "n_layer": "many"}', ["dimension"]),
+        ("config.json", "{", ["config.json cannot be read"]),
+        ("config.json", None, ["no config.json"]),
+        ("tokenizer.json", None, ["no tokenizer"]),
+        ("tokenizer.json", "{}", ["tokenizer cannot be read"]),
+        ("model.safetensors", None, ["no weights"]),
+    ],
+)
+def test_unusable_models(cli, tiny_model, story, file_name, content, words):
+    path = Path(shutil.copytree(tiny_model, "model"), file_name)
+    path.unlink() if content is None else path.write_text(content)
+    assert cli("train", "--model", "model", "--train-file", story).is_refusal(*words)
+
+
+def test_models_that_are_nowhere(cli, story, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert cli("train", "--model", "./gone", "--train-file", story).is_refusal("no such folder")
+    assert cli("train", "--model", "never/fetched", "--train-file", story).is_refusal("HF_HUB_OFFLINE")
+
+
+def test_the_api_raises_the_same_errors(tiny_model):
+    with pytest.raises(InputError, match=r"gone\.txt does not exist") as caught:
+        ds_finetune.train(RunConfig(model=tiny_model, train_file="gone.txt"))
+    assert caught.value.exit_code == 2
+
+
+def test_a_folder_with_other_files_is_not_used_unasked(dry_run, tiny_model):
+    Path("mine").mkdir()
+    Path("mine/run.json").write_text('{"from": "another program"}')
+    assert dry_run("--output-dir", "mine").is_refusal("mine already holds", "--overwrite-output-dir")
+    assert dry_run("--output-dir", "mine/run.json/below").is_refusal("is a file")
+    assert dry_run("--output-dir", "mine", "--overwrite-output-dir").code == 0
+    assert dry_run("--output-dir", tiny_model, "--overwrite-output-dir").is_refusal("model to start from")
+
+
+def test_a_folder_is_locked_while_in_use_and_free_again_if_the_run_left_no_model(tiny_model, story):
+    with (
+        opened(tiny_model, story, output_dir="out"),
+        pytest.raises(InputError, match="Another run"),
+        opened(tiny_model, story, output_dir="out"),
+    ):
+        pass
+    with opened(tiny_model, story, output_dir="out") as folder:
+        (folder.path / "model.safetensors").touch()
+    with pytest.raises(InputError, match="already holds a model"):
+        opened(tiny_model, story, output_dir="out")
+
+
+def test_overwriting_keeps_the_old_model_until_the_new_one_is_ready_and_other_files_for_good(tiny_model, story):
+    old = Path(shutil.copytree(tiny_model, "out"))
+    for name in ("notes.txt", "pytorch_model.bin"):
+        (old / name).write_text("old")
+    with opened(tiny_model, story, output_dir="out", overwrite_output_dir=True) as folder:
+        assert (old / "model.safetensors").read_bytes() == (tiny_model / "model.safetensors").read_bytes()
+        (folder.staged_export / "model.safetensors").write_text("new")
+        folder.publish_export()
+    assert [(old / name).read_text() for name in ("model.safetensors", "notes.txt")] == ["new", "old"]
+    assert not (old / "pytorch_model.bin").exists()
+
+
+def test_each_run_gets_a_fresh_folder_and_a_versioned_record(tiny_model, story):
+    with opened(tiny_model, story) as first, opened(tiny_model, story) as second:
+        assert first.path != second.path
+        assert first.path.parent == Path("runs")
+    record = json.loads(first.record_file.read_text())
+    assert record["format_version"] == 1
+    assert record["versions"]["deepspeed"].startswith("0.20.")
+
+
+def test_a_disk_too_small_for_the_model(dry_run, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert dry_run().is_refusal("GiB free")

@@ -1,7 +1,8 @@
 """Checks ds-finetune on one CUDA card, without a network or an installed copy of the package.
 
-First parity with the fp64 reference in fp16 and bf16, then memory and speed of the 774M and 1.5B shapes under
-ZeRO-2 and ZeRO-3 with offload. The 1.5B shape needs about 40 GiB of host memory.
+First parity with the fp64 reference in fp16 and bf16. Then, with the estimator's predictions beside CUDA's counters:
+the 774M and 1.5B shapes under ZeRO-2 and ZeRO-3 with offload; the planner's choice under caps of 6, 11 and 16 GiB;
+and its choice for one rank of 2, 4 and 8. The 1.5B shape needs about 40 GiB of host memory.
 """
 
 import argparse
@@ -14,12 +15,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
-from benchmarks import parity
-from benchmarks.one_launch import launch
-from ds_finetune.planning.hardware import detect_hardware
-from ds_finetune.runs.record import installed_versions
+from benchmarks import parity, trials  # noqa: E402
+from ds_finetune.planning.gpus import detect_gpus  # noqa: E402
+from ds_finetune.planning.host import usable_cores  # noqa: E402
+from ds_finetune.runs.record import installed_versions  # noqa: E402
+
+Checks = dict[str, Callable[[], dict]]
 
 
 def check_parity(scratch: Path, precisions: list[str]) -> dict:
@@ -27,10 +32,26 @@ def check_parity(scratch: Path, precisions: list[str]) -> dict:
     return {"passed": all(case["passed"] for case in cases), "cases": cases}
 
 
-def check_shape(scratch: Path, shape: str, zero_stage: int) -> dict:
-    result_file = scratch / f"{shape}-{zero_stage}.json"
-    launch("benchmarks.throughput", [shape, zero_stage, result_file], num_ranks=1)
-    return json.loads(result_file.read_text())
+def timed_checks(is_tiny: bool) -> Checks:
+    return {
+        f"{shape} ZeRO-{stage}": partial(trials.check, shape, zero_stage=stage, offload="optimizer")
+        for shape in (["tiny"] if is_tiny else ["774M", "1.5B"])
+        for stage in (2, 3)
+    }
+
+
+def memory_checks(is_tiny: bool) -> Checks:
+    """The global batches are small, since two rounds show all that more would."""
+    capped = [("tiny", 6)] if is_tiny else [("1.5B", 6), ("774M", 11), ("1.5B", 16)]
+    sharded = [("tiny", 4)] if is_tiny else [("1.5B", 2), ("774M", 4), ("1.5B", 8)]
+    checks: Checks = {}
+    for shape, gib in capped:
+        checks[f"{shape} under {gib} GiB"] = partial(trials.check, shape, gpu_memory=f"{gib}GiB", global_batch_size=4)
+    for shape, num_ranks in sharded:
+        checks[f"{shape} as one of {num_ranks}"] = partial(
+            trials.check, shape, num_ranks, gpu_memory="16GiB", global_batch_size=4 * num_ranks
+        )
+    return checks
 
 
 def attempt(check: Callable[[], dict]) -> dict:
@@ -46,33 +67,26 @@ def attempt(check: Callable[[], dict]) -> dict:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="run the same code on the CPU, with a tiny shape")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the checks whose name holds this")
     parser.add_argument("--output", type=Path, default=Path("gpu_check.json"), help="default: %(default)s")
     options = parser.parse_args()
     if options.tiny:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    hardware = detect_hardware()
-    if not hardware.gpus and not options.tiny:
+    gpu = next(iter(detect_gpus()), None)
+    if not gpu and not options.tiny:
         parser.error("no CUDA card was found; --tiny runs on the CPU")
 
-    gpu = hardware.gpus[0] if hardware.gpus else None
     precisions = ["fp16"] if gpu and gpu.compute_capability < (8, 0) else ["fp16", "bf16"]
     results: dict[str, dict] = {}
-    report = {
-        "device": gpu.name if gpu else "CPU",
-        "num_cores": hardware.num_cores,
-        "versions": installed_versions(),
-        "checks": results,
-    }
+    report = {"device": gpu.name if gpu else "CPU", "num_cores": usable_cores(), "versions": installed_versions()}
     with tempfile.TemporaryDirectory() as scratch:
         checks = {"parity": partial(check_parity, Path(scratch), precisions)}
-        for shape in ["tiny"] if options.tiny else ["774M", "1.5B"]:
-            for stage in (2, 3):
-                checks[f"{shape} ZeRO-{stage}"] = partial(check_shape, Path(scratch), shape, stage)
-        for name, check in checks.items():
-            result = results[name] = attempt(check)
-            print(f"{name}: {'passed' if result['passed'] else 'FAILED'} in {result['seconds']} s", file=sys.stderr)
-            # After each check, so that a time limit loses only the one in progress.
-            options.output.write_text(json.dumps(report, indent=2) + "\n")
+        for name, check in (checks | timed_checks(options.tiny) | memory_checks(options.tiny)).items():
+            if options.only in name:
+                result = results[name] = attempt(check)
+                print(f"{name}: {'passed' if result['passed'] else 'FAILED'} in {result['seconds']} s", file=sys.stderr)
+                # After each check, so that a time limit loses only the one in progress.
+                options.output.write_text(json.dumps(report | {"checks": results}, indent=2) + "\n")
     return 0 if all(result["passed"] for result in results.values()) else 1
 
 

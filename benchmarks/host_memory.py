@@ -1,8 +1,8 @@
-"""Peak host memory of a whole 774M run on 2 CPU ranks: ZeRO-3 with offload, 3 updates, export and check.
+"""Peak host memory of whole runs on the CPU, from start to exit, beside the estimator's prediction.
 
-    python -m benchmarks.host_memory
+    python -m benchmarks.host_memory [CASE ...]
 
-It needs 22 GiB of RAM and 7 GiB of disk. Run it on an idle machine.
+The 774M case needs 22 GiB of RAM. Run it on an idle machine.
 """
 
 import json
@@ -17,14 +17,24 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
-LIMIT_GIB = 21
+BIN = Path(sys.executable).parent
+LIMIT_GIB, ERROR_LIMIT = 21, 0.10
 SAMPLE_SECONDS = 0.02
+OUR_LAUNCHER = [BIN / "ds-finetune", "train"]
+DEEPSPEED = [BIN / "deepspeed", "--num_gpus", 2, ROOT / "launch/train.py"]
+# Each name starts with its shape.
+CASES = {
+    "124M": [*OUR_LAUNCHER, "--block-size", 512, "--global-batch-size", 2],
+    "124M-zero2": [*DEEPSPEED, "--ds", ROOT / "ds_configs/zero2.json", "--block-size", 128, "--global-batch-size", 4],
+    "355M": [*OUR_LAUNCHER, "--gpus", 2, "--zero-stage", 2, "--block-size", 64, "--global-batch-size", 2],
+    "774M": [*DEEPSPEED, "--ds", ROOT / "ds_configs/zero3.json", "--block-size", 64, "--global-batch-size", 2],
+}
 
 
-def write_model(folder: Path) -> None:
+def write_model(folder: Path, shape: str) -> None:
     from benchmarks.synthetic import write_random_model  # here, so that this process stays small
 
-    write_random_model(folder, "774M")
+    write_random_model(folder, shape)
 
 
 def resident_bytes(processes: list[psutil.Process]) -> int:
@@ -51,29 +61,34 @@ def measure(command: list[str], run_folder: Path) -> dict:
         time.sleep(SAMPLE_SECONDS)
     if launcher.returncode:
         raise subprocess.CalledProcessError(launcher.returncode, command)
+    predicted_bytes = json.loads((run_folder / "run.json").read_text())["estimate"]["host"]["required_bytes"]
     return {
         "peak_gib": round(max(peaks_bytes.values()) / 2**30, 2),
+        "predicted_gib": round(predicted_bytes / 2**30, 2),
+        "error": round(predicted_bytes / max(peaks_bytes.values()) - 1, 4),
         "peak_gib_by_activity": {activity: round(peak / 2**30, 2) for activity, peak in peaks_bytes.items()},
         "seconds": round(time.monotonic() - started),
     }
 
 
-def main() -> int:
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        writer = multiprocessing.get_context("spawn").Process(target=write_model, args=(scratch / "model",))
+def run_case(name: str) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, shape = Path(folder), name.partition("-")[0]
+        writer = multiprocessing.get_context("spawn").Process(target=write_model, args=(scratch / "model", shape))
         writer.start()
         writer.join()
-        (scratch / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 50)
+        (scratch / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 48)
         command = [
-            *(Path(sys.executable).with_name("deepspeed"), "--num_gpus", 2, ROOT / "launch/train.py"),
-            *("--ds", ROOT / "ds_configs/zero3.json", "--model", scratch / "model", "--block-size", 64),
-            *("--train-file", scratch / "text.txt", "--max-steps", 3),
+            *(*CASES[name], "--model", scratch / "model", "--train-file", scratch / "text.txt", "--max-steps", 3),
             *("--cache-dir", scratch / "cache", "--output-dir", scratch / "run"),
         ]
-        result = measure([str(part) for part in command], scratch / "run")
-    print(json.dumps(result, indent=2))
-    return 0 if result["peak_gib"] <= LIMIT_GIB else 1
+        return measure([str(part) for part in command], scratch / "run")
+
+
+def main() -> int:
+    results = {name: run_case(name) for name in sys.argv[1:] or CASES}
+    print(json.dumps(results, indent=2))
+    return not all(each["peak_gib"] <= LIMIT_GIB and 0 <= each["error"] <= ERROR_LIMIT for each in results.values())
 
 
 if __name__ == "__main__":

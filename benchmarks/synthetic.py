@@ -10,6 +10,10 @@ END_ID = 256
 SHAPES = {
     # No size here divides by 2 and by 3, so that shards are uneven.
     "tiny": {"n_layer": 3, "n_embd": 28, "n_head": 2, "n_positions": 64, "vocab_size": END_ID + 1},
+    "small": {"n_layer": 6, "n_embd": 256, "n_head": 4, "n_positions": 1024, "vocab_size": 16001},
+    "82M": {"n_layer": 6, "n_embd": 768, "n_head": 12, "n_positions": 1024, "vocab_size": 50257},
+    "124M": {"n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024, "vocab_size": 50257},
+    "355M": {"n_layer": 24, "n_embd": 1024, "n_head": 16, "n_positions": 1024, "vocab_size": 50257},
     "774M": {"n_layer": 36, "n_embd": 1280, "n_head": 20, "n_positions": 1024, "vocab_size": 50257},
     "1.5B": {"n_layer": 48, "n_embd": 1600, "n_head": 25, "n_positions": 1024, "vocab_size": 50257},
 }

@@ -4,12 +4,39 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    field_validator,
+)
+
+from ds_finetune.units import MIB
+
+DEFAULT_RUNS_FOLDER = Path("runs")
 
 Precision = Literal["fp32", "fp16", "bf16"]
 Offload = Literal["none", "optimizer", "all"]
 ScheduleName = Literal["constant", "linear", "cosine"]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+def _size_bytes(value: object) -> int:
+    text = re.sub(r"(?i)(?<=[\d ][KMGT])$", "iB", str(value))  # as in Slurm's 64G
+    try:
+        size_bytes = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValueError:
+        size_bytes = 0
+    if size_bytes < MIB:
+        raise ValueError("should be a size with its unit, such as 11GiB")
+    return size_bytes
+
+
+SizeBytes = Annotated[int, BeforeValidator(_size_bytes)]
 
 
 def flag(field_name: str) -> str:
@@ -21,7 +48,7 @@ def _setting(default: Any, description: str, **limits: Any) -> Any:
 
 
 class _Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class ModelSettings(_Settings):
@@ -102,7 +129,6 @@ class PlanSettings(_Settings):
     activation_checkpointing: Literal["none", "all"] | int | None = _setting(
         None, "layers to recompute instead of keeping in memory: none, all or a number"
     )
-    gpus: int | None = _setting(None, "GPUs to use, or processes where there is none (default: all)", ge=1)
 
     @field_validator("activation_checkpointing", mode="before")
     @classmethod
@@ -112,15 +138,26 @@ class PlanSettings(_Settings):
         raise ValueError("should be none, all or a number of layers")
 
 
+class HardwareSettings(_Settings):
+    """Hardware (detected unless given)"""
+
+    gpus: int | None = _setting(None, "GPUs on a node, or processes where there is none (default: all)", ge=1)
+    nodes: int | None = _setting(None, "machines (default: 1)", ge=1)
+    gpu: str | None = _setting(None, "the card to plan for, such as v100-16gb, t4 or 2080ti")
+    gpu_memory: SizeBytes | None = _setting(None, "memory of each GPU, such as 11GiB; in training, a hard cap")
+    host_memory: SizeBytes | None = _setting(None, "RAM of a node, such as 64GiB")
+
+
 class OutputSettings(_Settings):
     """Run"""
 
     output_dir: UserPath | None = _setting(None, "the run folder (default: a new one under runs/)")
     overwrite_output_dir: bool = _setting(False, "use a folder that is not empty, replacing any model in it")
     eval_every: int | None = _setting(None, "updates between evaluations (default: about ten a run)", ge=1)
+    ignore_estimate: bool = _setting(False, "train even if the estimate says that it does not fit")
 
 
-class RunConfig(OutputSettings, PlanSettings, LearningSettings, DataSettings, ModelSettings):
+class RunConfig(OutputSettings, HardwareSettings, PlanSettings, LearningSettings, DataSettings, ModelSettings):
     """The settings of one run. With neither a model nor data, the run is the demonstration."""
 
     def is_given(self, field_name: str) -> bool:

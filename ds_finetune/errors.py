@@ -24,6 +24,12 @@ class InputError(FinetuneError):
     exit_code = 2
 
 
+class DoesNotFitError(FinetuneError):
+    """No plan fits the GPUs, the host or the disk."""
+
+    exit_code = 3
+
+
 class TrainingError(FinetuneError):
     """The run started and failed."""
 

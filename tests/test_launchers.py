@@ -102,6 +102,8 @@ def test_every_door_gives_the_same_run_without_a_compiler(door, request_flags, t
     for once in ("Model ", "2 CPU processes, fp32, ZeRO stage 3", "step 0: held-out", "step 3/3  loss"):
         assert err.count(once) == 1, err
     assert "0:00:00 left" in err
+    assert err.count("host: predicted") == 1
+    assert RUN.read().measured.host_bytes > 2**28
     assert out.count(f"The model is in {RUN.path}") == 1
     assert "\x1b" not in err
     assert "Loading weights" in RUN.rank_log(0).read_text()

@@ -170,4 +170,21 @@ def test_each_run_gets_a_fresh_folder_and_a_versioned_record(tiny_model, story):
 def test_a_disk_too_small_for_the_model(dry_run, monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    assert dry_run().is_refusal("GiB free")
+    outcome = dry_run()
+    assert outcome.code == 3
+    assert "The disk is" in outcome.err
+    assert "--output-dir" in outcome.err
+
+
+def test_a_run_that_cannot_fit_is_refused_with_exit_3_unless_told_to_try(dry_run, tiny_model, story):
+    outcome = dry_run("--host-memory", "100MiB")
+    assert (outcome.code, outcome.out) == (3, "")
+    assert all(words in outcome.err for words in ("The host is", "have 1 GiB of host memory", "--ignore-estimate"))
+    assert not dry_run("--host-memory", "100MiB", "--ignore-estimate").json["estimate"]["fits"]
+    with pytest.raises(ds_finetune.DoesNotFitError):
+        ds_finetune.train(RunConfig(model=tiny_model, train_file=story, host_memory="100MiB"))
+
+
+def test_another_machine_can_be_planned_for_but_not_trained_on(cli, dry_run, tiny_model, story):
+    assert dry_run("--gpu", "t4").json["plan"]["precision"] == "fp16"
+    assert cli("train", "--model", tiny_model, "--train-file", story, "--gpu", "t4").is_refusal("no GPU can be seen")

@@ -2,7 +2,7 @@ import io
 
 from ds_finetune.runs.console import make_console, print_labelled
 from ds_finetune.runs.folder import LineReader, append_line
-from ds_finetune.runs.progress import format_duration
+from ds_finetune.units import format_clock
 
 
 def test_a_users_text_is_neither_markup_nor_a_terminal_command():
@@ -23,4 +23,4 @@ def test_a_line_is_read_once_and_only_when_it_is_whole(tmp_path):
 
 
 def test_durations():
-    assert [format_duration(seconds) for seconds in (59.6, 100 * 3600 + 61)] == ["0:01:00", "100:01:01"]
+    assert [format_clock(seconds) for seconds in (59.6, 100 * 3600 + 61)] == ["0:01:00", "100:01:01"]

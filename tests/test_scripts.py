@@ -39,6 +39,8 @@ def test_the_gpu_check_in_its_tiny_mode():
     assert {case["precision"] for case in checks["parity"]["cases"]} == {"fp16", "bf16"}
     for stage in (2, 3):
         check = checks[f"tiny ZeRO-{stage}"]
-        assert (check["plan"]["zero_stage"], check["plan"]["offload"]) == (stage, "optimizer")
-        assert check["tokens_per_second"] > 0
-        assert check["peak_host_bytes"] > 0
+        plan = check["predicted"]["plan"]
+        assert (plan["zero_stage"], plan["offload"]) == (stage, "optimizer")
+        assert check["measured"]["tokens_per_second"] > 0
+        assert check["measured"]["peaks"]["host_bytes"] > 0
+    assert checks["tiny as one of 4"]["predicted"]["plan"]["num_ranks"] == 4

@@ -2,20 +2,31 @@
 
 import argparse
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from ds_finetune import config
 from ds_finetune.config import RunConfig, flag
 from ds_finetune.errors import Faults, InputError, did_you_mean
+from ds_finetune.runs.verdict import quoted_flag
 
+RUN_SECTIONS = (
+    config.ModelSettings,
+    config.DataSettings,
+    config.LearningSettings,
+    config.PlanSettings,
+    config.HardwareSettings,
+    config.OutputSettings,
+)
 _PLACEHOLDERS = {
     "FILE": ("train_file", "validation_file", "ds"),
     "DIR": ("output_dir", "cache_dir"),
-    "NAME": ("model", "dataset", "text_field", "prompt_field", "response_field", "encoding"),
+    "NAME": ("model", "dataset", "text_field", "prompt_field", "response_field", "encoding", "gpu"),
+    "SIZE": ("gpu_memory", "host_memory"),
     "TEXT": ("separator",),
     "none|all|N": ("activation_checkpointing",),
 }
@@ -25,7 +36,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None, sections: Sequence[type[BaseModel]]) -> None:
         super().__init__(prog, usage="%(prog)s [flags]", description=description, allow_abbrev=False)
         self._field_names = [name for section in sections for name in section.model_fields]
-        self.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings; flags win")
+        if sections:
+            self.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings; flags win")
         self.add_argument("--json", action="store_true", help="print the result as one JSON object")
         for section in sections:
             group = self.add_argument_group(section.__doc__)
@@ -36,13 +48,20 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}.\nSee {self.prog} --help.")
 
     def read(self, arguments: Sequence[str], faults: Faults) -> tuple[RunConfig, argparse.Namespace]:
-        """Settings with a fault are left out, so that the other checks can go on."""
+        parsed = self.parse(arguments, faults)
+        return self.settings(parsed, faults), parsed
+
+    def parse(self, arguments: Sequence[str], faults: Faults) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)
         self._report_unknown(unknown, faults)
+        return parsed
+
+    def settings(self, parsed: argparse.Namespace, faults: Faults) -> RunConfig:
+        """Settings with a fault are left out, so that the other checks can go on."""
         from_flags = {name: value for name, value in vars(parsed).items() if name in self._field_names}
         values = (_read_toml(parsed.config, faults) if parsed.config else {}) | from_flags
         try:
-            return RunConfig.model_validate(values), parsed
+            return RunConfig.model_validate(values)
         except ValidationError as error:
             for detail in error.errors():
                 name = str(detail["loc"][0])
@@ -52,7 +71,7 @@ class Parser(argparse.ArgumentParser):
                     expected = expected.split(", unable to parse")[0].replace("String should", "should")
                     meaning = RunConfig.model_fields[name].description
                     faults.add(f"{place} is {values.pop(name)!r}, but {expected}.\nIt takes: {meaning}.")
-        return RunConfig.model_validate(values), parsed
+        return RunConfig.model_validate(values)
 
     def _report_unknown(self, arguments: list[str], faults: Faults) -> None:
         known = [option for action in self._actions for option in action.option_strings]
@@ -65,6 +84,19 @@ class Parser(argparse.ArgumentParser):
             elif not may_be_a_value:
                 faults.add(f"{argument!r} belongs to no flag.\nEach data file needs its own --train-file.")
             may_be_a_value = argument.startswith("--") and name == argument
+
+
+def given_flags(settings: RunConfig, leave_out: Container[str] = ()) -> list[str]:
+    """Shell words that give these settings again, one string for each flag."""
+    flags = []
+    for name in (name for section in RUN_SECTIONS for name in section.model_fields):
+        if settings.is_given(name) and name not in leave_out:
+            value = getattr(settings, name)
+            if isinstance(value, bool):
+                flags += [flag(name)] * value
+            else:
+                flags += [quoted_flag(flag(name), item) for item in (value if isinstance(value, tuple) else [value])]
+    return flags
 
 
 def _options(name: str, field: FieldInfo) -> dict[str, Any]:

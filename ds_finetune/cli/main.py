@@ -4,19 +4,20 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib import metadata
 
 from ds_finetune.errors import FinetuneError, InputError, did_you_mean
 from ds_finetune.runs.console import printable
 
 COMMANDS = {
+    "estimate-memory": "say whether a run fits, with which plan, and how long it takes",
     "train": "fine-tune a model; with no flags, run a demonstration",
     "prepare": "read and tokenise the data, and show what the model will see",
+    "doctor": "check the driver, the torch build, RAM and disk",
 }
 USAGE = "\n".join(
     [
         "usage: ds-finetune COMMAND [flags]\n",
-        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        *(f"  {name:<17}{summary}" for name, summary in COMMANDS.items()),
         "\n`ds-finetune COMMAND --help` lists a command's flags.",
     ]
 )
@@ -40,10 +41,12 @@ def _dispatch(arguments: Sequence[str]) -> None:
     if command in ("-h", "--help"):
         print(USAGE)
     elif command == "--version":
+        from importlib import metadata
+
         print(metadata.version("ds-finetune"))
     elif command in COMMANDS:
         # Imported by name, so that a command loads only the libraries that it needs.
-        importlib.import_module(f"ds_finetune.cli.{command}").run(arguments[1:])
+        importlib.import_module(f"ds_finetune.cli.{command.replace('-', '_')}").run(arguments[1:])
     else:
         advice = did_you_mean(command, COMMANDS, otherwise=f"The commands are {', '.join(COMMANDS)}.")
         raise InputError(f"There is no command {command!r}.\n{advice}")

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ds_finetune.units import counted
+
 
 @dataclass(frozen=True)
 class Text:
@@ -47,7 +49,3 @@ class ReadReport:
             f"skipped {counted(number, 'record')} {reason} (the first at {self._first_skipped[reason]})."
             for reason, number in self._num_skipped.items()
         ]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

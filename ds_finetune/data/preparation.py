@@ -10,13 +10,13 @@ from pydantic import BaseModel
 from ds_finetune.config import DataSettings, RunConfig, flag
 from ds_finetune.data.cache import Corpus, cached_corpus
 from ds_finetune.data.dataset import Dataset, fitting_spans
-from ds_finetune.data.documents import counted
 from ds_finetune.data.packing import Rows
 from ds_finetune.data.sources import FileSource, Source, open_dataset
 from ds_finetune.data.spans import document_spans, lengths, too_long_pairs
 from ds_finetune.errors import Faults, InputError
 from ds_finetune.models.base import Pretrained
 from ds_finetune.models.vocabulary import SEPARATOR_TOKEN, Vocabulary
+from ds_finetune.units import counted
 
 
 class SourceSummary(BaseModel):
@@ -89,12 +89,9 @@ def find_sources(config: RunConfig, faults: Faults) -> Sources:
 
 def prepare_data(config: RunConfig, sources: Sources, model: Pretrained) -> PreparedData:
     faults = Faults()
-    block_size = config.block_size or model.default_block_size
-    if block_size > model.shape.num_positions:
-        faults.add(
-            f"--block-size {block_size} is more than the model's {model.shape.num_positions} positions.\n"
-            f"Use {model.shape.num_positions} or less."
-        )
+    block_size = model.outline.shape.num_positions
+    with faults.collecting():
+        block_size = model.outline.block_size(config.block_size)
     uses_token = config.separator == SEPARATOR_TOKEN
     # Adding the token changes no text's tokens, so this can be done before knowing whether there are pairs.
     vocabulary = model.vocabulary.with_separator_token() if uses_token else model.vocabulary
@@ -140,8 +137,8 @@ def _check_pair_lengths(
     needed = int(lengths(too_long).max())
     larger_block = (
         f"Use --block-size {needed} or more"
-        if needed <= model.shape.num_positions
-        else f"The longest needs {needed} tokens, and the model takes {model.shape.num_positions}. Shorten it"
+        if needed <= model.outline.shape.num_positions
+        else f"The longest needs {needed} tokens, and the model takes {model.outline.shape.num_positions}. Shorten it"
     )
     other_way = ", or pass --too-long drop or --too-long truncate" if config.too_long == "error" else ""
     raise InputError(f"{source.name}: {found}.\n{larger_block}{other_way}.")

@@ -19,13 +19,14 @@ from ds_finetune.errors import FinetuneError, TrainingError
 from ds_finetune.launching.preflight import CheckedRun, opened_run
 from ds_finetune.launching.supervisor import terminating_as_interrupt
 from ds_finetune.launching.threads import threads_per_rank
-from ds_finetune.planning.plan import LaunchedRanks
+from ds_finetune.planning.hardware import LaunchedRanks
 from ds_finetune.runs.console import make_console
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.progress import showing_progress
 from ds_finetune.runs.result import RunResult, read_result
+from ds_finetune.training.failures import RankLost
 from ds_finetune.training.ranks import COLLECTIVE_TIMEOUT
-from ds_finetune.training.worker import RankLost, send_output_to_log, work
+from ds_finetune.training.worker import send_output_to_log, work
 
 PREPARATION_TIMEOUT = timedelta(days=1)
 RANK_LOST = (

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,23 @@ from ds_finetune import demo
 from ds_finetune.config import RunConfig
 from ds_finetune.data.batches import steps_per_epoch
 from ds_finetune.data.preparation import PreparedData, find_sources, prepare_data
-from ds_finetune.errors import Faults, InputError
+from ds_finetune.errors import DoesNotFitError, Faults, InputError
 from ds_finetune.models.base import Pretrained
 from ds_finetune.models.vocabulary import Vocabulary
-from ds_finetune.planning.ds_config import deepspeed_config, idle_override_warnings
+from ds_finetune.planning.advice import remedies, shortages
+from ds_finetune.planning.ds_config import idle_override_warnings
 from ds_finetune.planning.ds_file import DeepSpeedFile
-from ds_finetune.planning.hardware import Hardware, detect_hardware
-from ds_finetune.planning.plan import LaunchedRanks, choose_plan, count_ranks, plan_warnings
+from ds_finetune.planning.estimate import Estimate
+from ds_finetune.planning.hardware import LaunchedRanks, find_hardware
+from ds_finetune.planning.plan import plan_warnings
+from ds_finetune.planning.request import Choices, Request
 from ds_finetune.planning.schedule import Schedule, schedule_warnings
-from ds_finetune.runs.claim import check_free_disk, check_output_dir, claimed_folder
+from ds_finetune.planning.search import find_plan
+from ds_finetune.runs.claim import check_output_dir, claimed_folder
 from ds_finetune.runs.console import print_labelled, print_warnings
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.header import header_rows
 from ds_finetune.runs.record import ModelRecord, RunRecord, installed_versions
-
-FP32_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,13 @@ def check_data(config: RunConfig, faults: Faults) -> tuple[Pretrained | None, Pr
     return model, data
 
 
-def check_run(config: RunConfig, console: Console, faults: Faults, launched: LaunchedRanks | None = None) -> CheckedRun:
+def check_run(
+    config: RunConfig, console: Console, faults: Faults, launched: LaunchedRanks | None = None, *, is_dry: bool = False
+) -> CheckedRun:
     """Raises one InputError with every fault, those already in `faults` included. Prints the header."""
-    hardware = Hardware(gpus=(), num_cores=1)
-    with faults.collecting():
-        hardware = detect_hardware()
-    num_ranks = count_ranks(config, hardware, launched, faults)
+    hardware = find_hardware(config, faults, launched, to_run=not (is_dry and (config.gpu or config.nodes)))
     ds_file = DeepSpeedFile.read(config.ds, faults)
-    config = ds_file.applied_to(config, num_ranks, faults)
+    config = ds_file.applied_to(config, hardware.num_ranks, faults)
     is_demonstration = demo.is_demonstration(config)
     if is_demonstration:
         faults.raise_if_any()  # what was meant as the model or the data may be among them
@@ -72,10 +73,8 @@ def check_run(config: RunConfig, console: Console, faults: Faults, launched: Lau
         model, data = check_data(config, faults)
     if model:
         with faults.collecting():
-            check_free_disk(config, FP32_BYTES * model.shape.num_parameters)
-        with faults.collecting():
-            block_size = config.block_size or model.default_block_size
-            plan = choose_plan(config, ds_file, model.shape, block_size, hardware.gpus[:num_ranks], num_ranks)
+            # A block size that is too large has been reported, and must not hide the plan's faults.
+            Choices.of(Request(config, ds_file, hardware, model.outline.shape, 1, has_dropout=False))
         if model.files.folder:  # a download waits until all else is right
             with faults.collecting():
                 model.files.weight_files()
@@ -87,8 +86,11 @@ def check_run(config: RunConfig, console: Console, faults: Faults, launched: Lau
         name=model.files.name,
         config=_exported_config(model, data.vocabulary),
         weight_files=(),
-        num_pretrained_tokens=model.shape.vocab_size,
+        num_pretrained_tokens=model.outline.shape.vocab_size,
     )
+    request = replace(Request.of(config, ds_file, hardware, model.outline), shape=model_record.shape)
+    estimate = _estimate_or_refuse(request, console)
+    plan = estimate.plan
     num_held_out_rows = data.summary.held_out.num_rows
     epoch_steps = steps_per_epoch(data.summary.training.num_rows, config.global_batch_size)
     record = RunRecord(
@@ -99,14 +101,30 @@ def check_run(config: RunConfig, console: Console, faults: Faults, launched: Lau
         data=data.summary,
         schedule=Schedule.of(config, epoch_steps, num_held_out_rows),
         plan=plan,
-        deepspeed_config=deepspeed_config(plan, model_record.shape, config.max_grad_norm, ds_file.passed_on),
+        estimate=estimate,
+        deepspeed_config=request.deepspeed_config(plan),
         versions=installed_versions(),
     )
     print_labelled(console, header_rows(record))
-    print_warnings(console, data.warnings)
+    print_warnings(console, [*hardware.notes, *data.warnings])
     print_warnings(console, schedule_warnings(config, record.schedule, num_held_out_rows))
     print_warnings(console, plan_warnings(config, plan) + idle_override_warnings(plan, ds_file.passed_on))
     return CheckedRun(record, model, data.vocabulary)
+
+
+def _estimate_or_refuse(request: Request, console: Console) -> Estimate:
+    answer = find_plan(request)
+    if not answer.best.fits:
+        if not request.config.ignore_estimate:
+            ways_on = "".join(f"\n- {remedy}" for remedy in remedies(request, answer))
+            raise DoesNotFitError(
+                "\n".join(
+                    [f"This run does not fit on {answer.best.plan.describe_hardware()}.", *shortages(answer.best)]
+                )
+                + f"\nAny of these would do, or pass --ignore-estimate to try anyway:{ways_on}"
+            )
+        print_warnings(console, shortages(answer.best))
+    return answer.best
 
 
 @contextmanager
@@ -129,10 +147,10 @@ def opened_run(run: CheckedRun, console: Console) -> Iterator[RunFolder]:
 
 def _exported_config(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:
     stale = ("torch_dtype", "_name_or_path", "auto_map", "attn_implementation", "_attn_implementation")
-    return {key: value for key, value in model.config.items() if key not in stale} | {
+    return {key: value for key, value in model.outline.config.items() if key not in stale} | {
         "architectures": ["GPT2LMHeadModel"],
         "dtype": "float32",
-        "vocab_size": max(model.shape.vocab_size, vocabulary.size),
+        "vocab_size": max(model.outline.shape.vocab_size, vocabulary.size),
         "bos_token_id": vocabulary.start_id,
         "eos_token_id": vocabulary.end_id,
         "pad_token_id": vocabulary.end_id,

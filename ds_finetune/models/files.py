@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_finetune.errors import InputError
+from ds_finetune.models.known import known_model
 
 # In order of preference. ProtGPT2 has only the pickle, which torch reads without running code.
 WEIGHT_FILES = (
@@ -18,6 +19,8 @@ WEIGHT_FILES = (
 class ModelFiles:
     def __init__(self, name: str) -> None:
         self.name = name
+        known = known_model(name)
+        self._hub_name = known.hub_name if known else name
         path = Path(name).expanduser()
         self.folder = path.resolve() if path.is_dir() else None
         if self.folder is None and (path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1):
@@ -67,7 +70,7 @@ class ModelFiles:
 
         logging.set_verbosity_error()
         try:
-            return Path(hf_hub_download(self.name, file_name))
+            return Path(hf_hub_download(self._hub_name, file_name))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError:

@@ -53,13 +53,14 @@ def _zero_section(plan: Plan, shape: ModelShape) -> dict[str, Any]:
     if plan.zero_stage > 0:
         section["reduce_bucket_size"] = 2 * largest_layer_matrix
     if plan.offload != "none":
-        section["offload_optimizer"] = {"device": "cpu", "pin_memory": plan.device == "cuda"}
+        section["offload_optimizer"] = {"device": "cpu", "pin_memory": plan.pin_memory}
     if plan.offload == "all":
-        section["offload_param"] = {"device": "cpu", "pin_memory": plan.device == "cuda"}
+        section["offload_param"] = {"device": "cpu", "pin_memory": plan.pin_memory}
     if plan.zero_stage == 3:
         section |= {
             # With offload, a whole sub-group visits the GPU in fp32 after each update.
-            "sub_group_size": 2 * shape.num_layer_parameters,
+            # It ends with the matrix that fills it, just under the power of two that pinning rounds it to.
+            "sub_group_size": 2 ** (2 * shape.num_layer_parameters).bit_length() - largest_layer_matrix,
             "stage3_prefetch_bucket_size": largest_layer_matrix,
             "stage3_max_live_parameters": shape.num_embedding_parameters + shape.num_layer_parameters,
             # Any more would keep gathered layers in memory until the backward pass.

@@ -16,12 +16,14 @@ from ds_finetune.planning.ds_schema import INTERPRETED, PASSED_ON, REFUSED, SCHE
 @dataclass(frozen=True)
 class DeepSpeedFile:
     values: dict[str, Any] = field(default_factory=dict)  # by dotted key, without those that are "auto"
+    auto_keys: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, path: Path | None, faults: Faults) -> Self:
         """Keys with a fault are left out, so that the other checks can go on."""
         values = {}
-        for key, value in _flatten(_load(path, faults) if path else {}):
+        content = dict(_flatten(_load(path, faults) if path else {}))
+        for key, value in content.items():
             if problem := _unknown_key_problem(key, value):
                 faults.add(f"{path}: {problem}")
             elif value != "auto" and value is not None:
@@ -30,7 +32,7 @@ class DeepSpeedFile:
                 except ValidationError as error:
                     expected = error.errors()[0]["msg"].removeprefix("Input ")
                     faults.add(f"{path}: {key} is {json.dumps(value)}, but {expected}.\nCorrect it, or leave it out.")
-        file = cls(values)
+        file = cls(values, frozenset(key for key, value in content.items() if value == "auto"))
         if not file.precisions:
             faults.add(f'{path} enables both fp16 and bf16.\nEnable one, or set both to "auto".')
         if not file.offloads:

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,20 +10,20 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ds_finetune.config import RunConfig
+from ds_finetune.config import DEFAULT_RUNS_FOLDER, RunConfig
 from ds_finetune.errors import InputError
 from ds_finetune.models.files import WEIGHT_FILES
+from ds_finetune.planning.host import nearest_existing
 from ds_finetune.runs.folder import RunFolder
 
-DEFAULT_PARENT = Path("runs")
 LOCK_NAME = ".lock"
 
 
 def check_output_dir(config: RunConfig) -> None:
-    path = config.output_dir or DEFAULT_PARENT
+    path = config.output_dir or DEFAULT_RUNS_FOLDER
     other_folder = "Choose another folder with --output-dir"
     try:
-        existing = _nearest_existing(path)
+        existing = nearest_existing(path)
         if not existing.is_dir():
             raise InputError(f"{existing} is a file, so the run cannot go in {path}.\n{other_folder}.")
         if not os.access(existing, os.W_OK | os.X_OK):
@@ -39,16 +38,6 @@ def check_output_dir(config: RunConfig) -> None:
         raise InputError(
             f"{path} already holds {'a model' if names & set(WEIGHT_FILES) else 'other files'}.\n"
             f"{other_folder}, or pass --overwrite-output-dir."
-        )
-
-
-def check_free_disk(config: RunConfig, needed_bytes: int) -> None:
-    existing = _nearest_existing(config.output_dir or DEFAULT_PARENT)
-    free_bytes = shutil.disk_usage(existing).free
-    if free_bytes < needed_bytes:
-        raise InputError(
-            f"The trained model needs {needed_bytes / 2**30:.2f} GiB, and {existing} has "
-            f"{free_bytes / 2**30:.2f} GiB free.\nFree some space, or choose another disk with --output-dir."
         )
 
 
@@ -76,17 +65,13 @@ def claimed_folder(config: RunConfig, label: str) -> Iterator[RunFolder]:
 def _fresh_folder(label: str) -> Path:
     stem = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
-        path = DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
+        path = DEFAULT_RUNS_FOLDER / (stem if attempt == 1 else f"{stem}-{attempt}")
         try:
             path.mkdir(parents=True)
         except FileExistsError:
             continue
         break
     return path
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(candidate for candidate in (path, *path.absolute().parents) if candidate.exists())
 
 
 def _is_fruitless_run(folder: RunFolder) -> bool:

@@ -2,16 +2,10 @@
 
 from collections.abc import Iterator
 
-from ds_finetune.data.documents import counted
 from ds_finetune.data.preparation import DataSummary, SplitSummary
-from ds_finetune.planning.plan import Plan
 from ds_finetune.runs.record import RunRecord
-
-OFFLOADS = {
-    "none": "no offload",
-    "optimizer": "optimizer offloaded",
-    "all": "optimizer and weights offloaded",
-}
+from ds_finetune.runs.verdict import describe_time, memory_summary
+from ds_finetune.units import counted
 
 
 def header_rows(record: RunRecord) -> Iterator[tuple[str, str]]:
@@ -29,12 +23,9 @@ def header_rows(record: RunRecord) -> Iterator[tuple[str, str]]:
         f"({schedule.num_steps / schedule.steps_per_epoch:.3g} x the data)\n"
         f"rate {schedule.peak_learning_rate:g}, {schedule.decay}{warmup}",
     )
-    yield (
-        "Plan",
-        f"{_hardware(plan)}, {plan.precision}, ZeRO stage {plan.zero_stage}, {OFFLOADS[plan.offload]}\n"
-        f"micro-batch {plan.micro_batch_size}, accumulation {plan.gradient_accumulation_steps}, "
-        f"{plan.checkpointed_layers} of {shape.num_layers} layers recomputed",
-    )
+    yield "Plan", plan.describe(shape.num_layers)
+    yield "Memory", memory_summary(record.estimate)
+    yield "Time", describe_time(record.estimate, schedule.num_steps)
 
 
 def data_rows(data: DataSummary) -> Iterator[tuple[str, str]]:
@@ -48,9 +39,3 @@ def _describe(split: SplitSummary, block_size: int) -> str:
         f"{counted(split.num_rows, 'row')} of {block_size} ({split.padding_share:.1%} padding)"
     )
     return "\n".join([*(f"{source.name} ({source.kind})" for source in split.sources), counts])
-
-
-def _hardware(plan: Plan) -> str:
-    if plan.device == "cuda":
-        return f"{plan.num_ranks} x {plan.device_name}"
-    return "1 CPU process" if plan.num_ranks == 1 else f"{plan.num_ranks} CPU processes"

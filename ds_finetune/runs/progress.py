@@ -12,6 +12,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from ds_finetune.runs.console import print_labelled, print_warnings
 from ds_finetune.runs.folder import LineReader, RunFolder
+from ds_finetune.runs.measurement import compare_peaks
+from ds_finetune.units import format_clock
 
 POLL_SECONDS = 0.2
 PLAIN_LINE_SECONDS = 10.0
@@ -38,6 +40,8 @@ def showing_progress(folder: RunFolder, console: Console) -> Iterator[None]:
         display.refresh()
         if console.is_terminal:
             display.bar.stop()
+        if (record := folder.read()).measured:
+            print_labelled(console, [("Peaks", compare_peaks(record.estimate, record.measured))])
 
 
 class _Display:
@@ -83,7 +87,7 @@ class _Display:
         seconds_left = (self._num_steps - step) * seconds / len(self._recent_updates)
         self._status = (
             f"step {step}/{self._num_steps}  loss {format_loss(update['loss'])}  "
-            f"{num_tokens / seconds:,.0f} tokens/s  {format_duration(seconds_left)} left"
+            f"{num_tokens / seconds:,.0f} tokens/s  {format_clock(seconds_left)} left"
         )
         self.bar.update(self._task, completed=step)
         if update["skipped"]:
@@ -97,9 +101,3 @@ class _Display:
 
 def format_loss(loss: float | None) -> str:
     return "not finite" if loss is None else f"{loss:.4f}"
-
-
-def format_duration(seconds: float) -> str:
-    minutes, whole_seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{whole_seconds:02}"

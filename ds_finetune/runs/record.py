@@ -9,8 +9,10 @@ from pydantic import BaseModel
 from ds_finetune.config import RunConfig
 from ds_finetune.data.preparation import DataSummary
 from ds_finetune.models.shape import ModelShape
+from ds_finetune.planning.estimate import Estimate
 from ds_finetune.planning.plan import Plan
 from ds_finetune.planning.schedule import Schedule
+from ds_finetune.runs.measurement import Peaks
 
 FORMAT_VERSION = 1
 
@@ -37,6 +39,8 @@ class RunRecord(BaseModel):
     data: DataSummary
     schedule: Schedule
     plan: Plan
+    estimate: Estimate
+    measured: Peaks | None = None
     deepspeed_config: dict[str, Any]
     versions: dict[str, str | None]
 

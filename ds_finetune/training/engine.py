@@ -69,6 +69,8 @@ class Engine:
         with deepspeed.zero.Init(config_dict_or_path=ds_config, enabled=plan.zero_stage == 3):
             self.model = PackedLanguageModel(model_config, settings.dropout, plan.checkpointed_layers)
         self.model.to(DTYPES[plan.precision])
+        if plan.zero_stage == 3:  # the loss reads the head without calling it
+            deepspeed.zero.register_external_parameter(self.model, self.model.gpt2.lm_head.weight)
         optimizer = _adamw(self.model, settings)
         self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=ds_config)
         optimizer.state.clear()  # stage 0 in 16 bits has taken an empty step, which would upset Adam's bias correction

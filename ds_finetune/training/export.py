@@ -13,10 +13,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ds_finetune.errors import TrainingError
+from ds_finetune.planning.memory.terms import FP32_BYTES
 from ds_finetune.training.ranks import Ranks
 from ds_finetune.training.shards import ShardedWeights
-
-FP32_BYTES = 4
 
 
 def write_weights(weights: ShardedWeights, folder: Path, ranks: Ranks) -> dict[str, int]:

@@ -4,9 +4,9 @@ import math
 from typing import NoReturn
 
 from ds_finetune.config import Precision
-from ds_finetune.data.documents import counted
 from ds_finetune.errors import TrainingError
 from ds_finetune.training.engine import Update
+from ds_finetune.units import counted
 
 MAX_SKIPS_IN_A_ROW = 5
 

@@ -4,21 +4,21 @@ import ctypes
 import gc
 import os
 
-from ds_finetune.planning.plan import LARGE_MODEL_PARAMETERS, Plan
+from ds_finetune.planning.plan import Plan
 
 _LIBC = ctypes.CDLL(None)
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
-MMAP_THRESHOLD_BYTES = 1 << 20
+MMAP_THRESHOLD_BYTES = 128 << 10
 
 
-def configure_host(plan: Plan, num_parameters: int) -> None:
+def configure_host(plan: Plan) -> None:
     """Call it before DeepSpeed is imported and before CUDA is used."""
     # Left to choose, DeepSpeed falls back on the CPU with only a warning.
     os.environ["DS_ACCELERATOR"] = plan.device
     # CUDA then numbers the cards as nvidia-smi and the planner do.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    if num_parameters >= LARGE_MODEL_PARAMETERS and hasattr(_LIBC, "mallopt"):
-        # glibc otherwise keeps freed tensors of up to 32 MiB, which adds up to several GiB.
+    if hasattr(_LIBC, "mallopt"):
+        # glibc otherwise keeps freed tensors of up to 32 MiB, which adds up to GiBs that no estimate can foresee.
         _LIBC.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
 
 

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHUNK_POSITIONS = 256
+from ds_finetune.planning.memory.activations import CHUNK_POSITIONS
+
+HEAD_SLICE_TOKENS = 4096
 
 
 def summed_cross_entropy(hidden: Tensor, head: Tensor, target_ids: Tensor, gradient_scale: float) -> Tensor:
@@ -34,6 +36,15 @@ def _chunk_loss(hidden: Tensor, head: Tensor, target_ids: Tensor) -> tuple[Tenso
     return -log_probabilities.gather(1, target_ids[:, None]).sum(), log_probabilities
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    # In slices, since a 16-bit product has to exist before it can be added in fp32.
+    for total_rows, left_rows in zip(total.split(HEAD_SLICE_TOKENS), left.split(HEAD_SLICE_TOKENS), strict=True):
+        total_rows += left_rows @ right
+
+
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, target_ids: Tensor, gradient_scale: float) -> Tensor:
@@ -47,10 +58,7 @@ class _CrossEntropy(torch.autograd.Function):
             logit_gradient.scatter_add_(1, target_ids[chunk, None], total.new_full((len(logit_gradient), 1), -1))
             logit_gradient = logit_gradient.mul_(gradient_scale).to(hidden.dtype)
             torch.mm(logit_gradient, head, out=hidden_gradient[chunk])
-            if head.dtype == torch.float32:
-                head_gradient.addmm_(logit_gradient.T, hidden[chunk])
-            else:
-                head_gradient += logit_gradient.T @ hidden[chunk]
+            _add_product(head_gradient, logit_gradient.T, hidden[chunk])
             del logit_gradient  # before the next chunk's logits are made
         ctx.gradients = (hidden_gradient, head_gradient.to(head.dtype))
         ctx.gradient_scale = gradient_scale

@@ -8,9 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel
 from transformers.initialization import no_init_weights
 
+from ds_finetune.models.outline import DROPOUT_KEYS
 from ds_finetune.training.loss import summed_cross_entropy
-
-DROPOUT_KEYS = ("attn_pdrop", "embd_pdrop", "resid_pdrop")
 
 
 class PackedLanguageModel(nn.Module):
@@ -42,5 +41,5 @@ class PackedLanguageModel(nn.Module):
         # transformers keeps packed documents apart only when there is neither a cache nor an attention mask.
         hidden = self.gpt2.transformer(input_ids, position_ids=position_ids, use_cache=False).last_hidden_state
         hidden = hidden.flatten(0, 1).index_select(0, target_positions)
-        # Under ZeRO-3 this read gathers the head, once on every rank, however many targets the rank has.
+        # Read, not called: under ZeRO-3 each call is a collective, and ranks differ in their number of chunks.
         return summed_cross_entropy(hidden, self.gpt2.lm_head.weight, target_ids, gradient_scale)

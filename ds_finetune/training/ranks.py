@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_finetune.errors import TrainingError
+from ds_finetune.planning.memory.overheads import outside_gpu_allocator
+from ds_finetune.planning.memory.terms import total
 from ds_finetune.planning.plan import Plan
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -22,13 +24,17 @@ class Ranks:
     device: torch.device
 
     @classmethod
-    def join(cls, plan: Plan, store: dist.Store | None = None) -> Self:
+    def join(cls, plan: Plan, store: dist.Store | None = None, gpu_cap_bytes: int | None = None) -> Self:
         """Forms the process group from the launcher's environment, unless this process is in one already."""
         device = torch.device("cpu")
         if plan.device == "cuda":
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             _check_cuda(plan, device)
             torch.cuda.set_device(device)
+            if gpu_cap_bytes:
+                tensors_bytes = max(0, gpu_cap_bytes - total(outside_gpu_allocator(plan)))
+                share = tensors_bytes / torch.cuda.get_device_properties(device).total_memory
+                torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
         if not dist.is_initialized():
             dist.init_process_group(
                 "nccl" if plan.device == "cuda" else "gloo",
@@ -46,6 +52,13 @@ class Ranks:
     def sum(self, value: Tensor) -> float:
         dist.all_reduce(value)
         return value.item()
+
+    def gather(self, values: list[float]) -> list[list[float]]:
+        """Every rank's values, by rank."""
+        table = torch.zeros(self.count, len(values), dtype=torch.float64, device=self.device)
+        table[self.rank] = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(table)
+        return table.tolist()
 
     def broadcast(self, tensor: Tensor | None, shape: torch.Size) -> Tensor:
         """The first rank's fp32 tensor, on every rank's device."""

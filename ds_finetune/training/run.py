@@ -10,6 +10,7 @@ from ds_finetune.training.engine import Engine
 from ds_finetune.training.export import reload_checked, write_weights
 from ds_finetune.training.host import return_freed_memory
 from ds_finetune.training.loop import Reporter, run_updates
+from ds_finetune.training.peaks import measure_peaks, own_peak_bytes
 from ds_finetune.training.pretrained import load_pretrained
 from ds_finetune.training.ranks import Ranks
 from ds_finetune.training.sampling import record_sample
@@ -27,7 +28,8 @@ def run_rank(folder: RunFolder, record: RunRecord, dataset: Dataset, ranks: Rank
     return_freed_memory()
     torch.cuda.empty_cache()
     # Waits until every rank has freed its share, so that the check adds nothing to the peak.
-    ranks.sum(torch.zeros((), device=ranks.device))
+    peaks = measure_peaks(record.plan, ranks)
+    peak_before_check_bytes = own_peak_bytes()
 
     if ranks.is_first:
         reporter.activity("Checking that the model loads")
@@ -35,7 +37,8 @@ def run_rank(folder: RunFolder, record: RunRecord, dataset: Dataset, ranks: Rank
         if record.sample_prompt:
             record_sample(model, tokenizer, record, folder, step=record.schedule.num_steps)
         folder.publish_export()
-        folder.update(state="done", activity=None)
+        peaks.host_bytes += own_peak_bytes() - peak_before_check_bytes
+        folder.update(state="done", activity=None, measured=peaks)
 
 
 def _train_and_write(

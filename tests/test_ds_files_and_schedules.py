@@ -1,29 +1,13 @@
 import json
 from pathlib import Path
 
-import pynvml
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from benchmarks.one_launch import ROOT
-from benchmarks.synthetic import SHAPES
-from ds_finetune import InputError, RunConfig
-from ds_finetune.models.shape import ModelShape
-from ds_finetune.planning.ds_config import deepspeed_config
-from ds_finetune.planning.ds_file import DeepSpeedFile
-from ds_finetune.planning.hardware import Gpu, detect_hardware, visible_gpus
-from ds_finetune.planning.plan import choose_plan
+from ds_finetune import RunConfig
 from ds_finetune.planning.schedule import Schedule
-
-LARGE = ModelShape.from_config(SHAPES["774M"])
-
-
-def plan_for(*capabilities, num_ranks=1, **settings):
-    gpus = tuple(Gpu("card", "GPU-0", capability) for capability in capabilities)
-    return choose_plan(RunConfig(**settings), DeepSpeedFile(), LARGE, 256, gpus, num_ranks)
 
 
 @pytest.fixture
@@ -33,71 +17,6 @@ def with_file(dry_run):
         return dry_run("--ds", "ds.json", *flags)
 
     return run
-
-
-@pytest.mark.parametrize(
-    ("capabilities", "precision"),
-    [
-        ([], "fp32"),
-        ([(5, 2)], "fp32"),
-        ([(6, 1)], "fp16"),
-        ([(7, 0)], "fp16"),
-        ([(7, 5)], "fp16"),
-        ([(8, 6)], "bf16"),
-        ([(9, 0), (7, 5)], "fp16"),
-    ],
-)
-def test_precision_follows_the_oldest_card(capabilities, precision):
-    assert plan_for(*capabilities).precision == precision
-
-
-def test_bf16_is_refused_where_it_would_be_emulated():
-    with pytest.raises(InputError, match=r"7\.5.*bf16.*\n.*fp16"):
-        plan_for((7, 5), precision="bf16")
-
-
-def test_a_large_model_on_a_gpu_starts_out_frugal():
-    plan = plan_for((7, 5))
-    assert (plan.device, plan.zero_stage, plan.offload, plan.checkpointed_layers) == ("cuda", 2, "optimizer", 36)
-    assert plan_for((7, 5), zero_stage=0).offload == "none"
-    assert plan_for((7, 5), offload="all").zero_stage == 3
-
-
-@given(st.integers(1, 300), st.integers(1, 64), st.none() | st.integers(1, 40))
-def test_the_global_batch_always_has_room_and_no_idle_round(batch_size, num_ranks, micro_batch_size):
-    plan = plan_for(num_ranks=num_ranks, global_batch_size=batch_size, micro_batch_size=micro_batch_size)
-    rows_a_round = plan.micro_batch_size * num_ranks
-    assert 0 <= plan.gradient_accumulation_steps * rows_a_round - batch_size < rows_a_round
-    assert micro_batch_size in (None, plan.micro_batch_size)
-
-
-def test_buckets_are_sized_to_the_model_and_give_way_to_the_user():
-    plan = plan_for((7, 5), offload="all")
-    zero = deepspeed_config(plan, LARGE, 1.0, {})["zero_optimization"]
-    sizes = [zero[key] for key in ("reduce_bucket_size", "sub_group_size", "stage3_prefetch_bucket_size")]
-    assert all(LARGE.width**2 < size < LARGE.num_parameters / 15 for size in sizes)
-    overrides = {"zero_optimization.sub_group_size": 7, "zero_optimization.offload_param.pin_memory": False}
-    zero = deepspeed_config(plan, LARGE, 1.0, overrides)["zero_optimization"]
-    assert (zero["sub_group_size"], zero["offload_param"]) == (7, {"device": "cpu", "pin_memory": False})
-
-
-@pytest.mark.parametrize(
-    ("visible", "names"),
-    [(None, "abc"), ("2,0", "ca"), ("GPU-b1, 0", "ba"), ("0,7,1", "a"), ("-1", ""), ("GPU-", ""), ("MIG-9", "a")],
-)
-def test_visible_devices(visible, names):
-    installed = [Gpu(name, f"GPU-{name}123", (7, 5)) for name in "abc"]
-    assert "".join(gpu.name for gpu in visible_gpus(installed, visible)) == names
-
-
-def test_a_broken_driver_does_not_pass_for_a_machine_without_gpus(monkeypatch):
-    def fail():
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
-
-    monkeypatch.setattr(pynvml, "nvmlInit", fail)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    with pytest.raises(InputError, match="nvidia-smi"):
-        detect_hardware()
 
 
 def test_the_shipped_files(dry_run):

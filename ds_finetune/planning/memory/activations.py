@@ -1,0 +1,86 @@
+"""What the forward and backward passes of our model and loss hold."""
+
+from dataclasses import dataclass
+
+from ds_finetune.planning.memory.job import Job
+from ds_finetune.planning.memory.terms import FP32_BYTES, Terms, largest
+
+CHUNK_POSITIONS = 256  # whose logits the loss holds at a time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passes:
+    layer_bytes: int  # what a layer saves for its backward pass
+    checkpoint_bytes: int  # what it saves instead, if it is recomputed
+    other_bytes: int  # saved outside the layers
+    loss: Terms
+    layer_scratch_bytes: int  # a layer's backward pass, at its fullest
+    num_embedding_gradients: int  # the head's and the lookup's, and their sum if that is not made in place
+
+
+def our_passes(job: Job) -> Passes:
+    hidden_bytes = hidden_state_bytes(job)
+    wide_bytes = job.value_bytes * job.num_tokens * job.shape.mlp_width
+    # Two norms' inputs and outputs, the attention's output, and the GELU's input and output.
+    layer_bytes = 5 * hidden_bytes + 2 * wide_bytes + _attention_bytes(job) + 2 * dropout_mask_bytes(job)
+    # The residual's gradient, beside the GELU's or the scores'. By the time of the scores, the MLP's share is freed.
+    scores_bytes = FP32_BYTES * num_scores(job) * _keeps_scores(job) - 2 * wide_bytes - 2 * hidden_bytes
+    scratch_bytes = hidden_bytes + max(wide_bytes, scores_bytes)
+    return Passes(
+        layer_bytes=layer_bytes + norm_statistics_bytes(job),
+        checkpoint_bytes=hidden_bytes,
+        other_bytes=dropout_mask_bytes(job) + job.num_tokens * job.block_size * (job.plan.checkpointed_layers > 0),
+        loss=_loss(job),
+        layer_scratch_bytes=scratch_bytes + job.value_bytes * job.layout.largest_in_layer,
+        num_embedding_gradients=2,
+    )
+
+
+def hidden_state_bytes(job: Job) -> int:
+    return job.value_bytes * job.num_tokens * job.shape.width
+
+
+def num_scores(job: Job) -> int:
+    return job.num_tokens * job.shape.num_heads * job.block_size
+
+
+def dropout_mask_bytes(job: Job) -> int:
+    """A byte a value on CUDA. The CPU keeps the mask in the activations' own type."""
+    return job.has_dropout * job.num_tokens * job.shape.width * (1 if job.on_cuda else job.value_bytes)
+
+
+def norm_statistics_bytes(job: Job) -> int:
+    """Each of a layer's two norms keeps a mean and a deviation for each token."""
+    return 4 * FP32_BYTES * job.num_tokens
+
+
+def _keeps_scores(job: Job) -> bool:
+    """The CPU's fused attention cannot drop out."""
+    return job.has_dropout and not job.on_cuda
+
+
+def _attention_bytes(job: Job) -> int:
+    if _keeps_scores(job):
+        # In fp32: queries, keys and values; the probabilities, their mask, and what is left of them.
+        return 3 * FP32_BYTES * (job.num_tokens * job.shape.width + num_scores(job))
+    # Each layer makes its own additive copy of the mask that keeps documents apart.
+    mask_bytes = job.value_bytes * job.num_tokens * job.block_size
+    log_sum_bytes = FP32_BYTES * job.num_tokens * job.shape.num_heads
+    return 3 * hidden_state_bytes(job) + mask_bytes + log_sum_bytes
+
+
+def _loss(job: Job) -> Terms:
+    is_mixed = job.value_bytes < FP32_BYTES
+    num_logits = min(CHUNK_POSITIONS, job.num_tokens) * job.shape.vocab_size
+    head = job.layout.embedding
+    return {
+        # The last norm's input, the states at the targets, and their gradient.
+        "activations": 3 * hidden_state_bytes(job),
+        "embedding_gradient": FP32_BYTES * head,
+    } | largest(
+        [
+            # The logits, their fp32 copy and the log-probabilities.
+            {"logits": (job.value_bytes + is_mixed * FP32_BYTES + FP32_BYTES) * num_logits},
+            {"embedding_gradient_cast": is_mixed * job.value_bytes * head},
+        ]
+    )

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from ds_finetune import FinetuneError, RunConfig
 from ds_finetune.errors import Faults
-from ds_finetune.launching.preflight import check_run, opened_run
+from ds_finetune.launching.checked import Invocation
+from ds_finetune.launching.preflight import checked_run, opened_run
 from ds_finetune.runs.console import make_console
 from ds_finetune.runs.folder import RunFolder
+from ds_finetune.stopping import StopRequest
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMEOUT_SECONDS = 900
@@ -35,10 +37,10 @@ def launch(module: str, arguments: Sequence[object], num_ranks: int) -> None:
 
 def run_all(configs: Sequence[RunConfig], module: str = "benchmarks.one_launch") -> list[RunFolder]:
     """The runs must have the same number of ranks. One that fails on all its ranks does not stop the others."""
-    console = make_console(io.StringIO())
+    invocation = Invocation(make_console(io.StringIO()))
     with ExitStack() as stack:
-        runs = [check_run(config, console, Faults()) for config in configs]
-        folders = [stack.enter_context(opened_run(run, console)) for run in runs]
+        runs = [stack.enter_context(checked_run(config, Faults(), invocation)) for config in configs]
+        folders = [stack.enter_context(opened_run(run, invocation)) for run in runs]
         (num_ranks,) = {run.record.plan.num_ranks for run in runs}
         launch(module, [folder.path.absolute() for folder in folders], num_ranks)
     return folders
@@ -49,7 +51,7 @@ def work_through(paths: Sequence[str]) -> None:
 
     for folder in (RunFolder(Path(path)) for path in paths):
         try:
-            work(folder)
+            work(folder, StopRequest())
         except FinetuneError as error:
             if error.__cause__:  # unforeseen, so the other ranks may be waiting for this one
                 raise

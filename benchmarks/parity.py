@@ -17,7 +17,8 @@ from benchmarks.one_launch import run_all
 from benchmarks.reference import Reference
 from benchmarks.synthetic import write_random_model
 from ds_finetune import RunConfig
-from ds_finetune.runs.folder import LineReader, RunFolder
+from ds_finetune.runs.files import read_lines
+from ds_finetune.runs.folder import RunFolder
 
 BLOCK_SIZE = 32
 # Two updates of warm-up and two of linear decay, written out so that the schedule is checked too.
@@ -114,7 +115,7 @@ class Problem:
     def errors(self, folder: RunFolder) -> Errors:
         if error := folder.read().error:
             raise RuntimeError(error)
-        lines = LineReader(folder.metrics_file).new_lines()
+        lines = read_lines(folder.metrics_file)
         updates = [line for line in lines if "loss" in line]
         eval_losses = [line["eval_loss"] for line in lines if "eval_loss" in line]
         losses = [update["loss"] for update in updates] + [eval_losses[0], eval_losses[-1]]

@@ -83,8 +83,9 @@ def drawn_settings(shapes: list[str], seed: int) -> list[Setting]:
 
 
 QUICK = drawn_settings(["small"], seed=0)
-# The plans that the cards of 6 to 16 GiB get.
+# Mostly the plans that cards of 6 to 16 GiB get.
 LARGE = [
+    Setting("124M", "cuda", 3, "optimizer", "bf16", 2, 1, 64, 1, 12),
     Setting("355M", "cuda", 0, "none", "fp16", 2, 1, 512, 1, 0),
     Setting("355M", "cpu", 2, "optimizer", "fp32", 2, 1, 256, 2, 24),
     Setting("355M", "cuda", 1, "none", "bf16", 4, 2, 1024, 1, 12),

@@ -6,9 +6,18 @@ The names in `__all__` are the public API. Every submodule is internal.
 from typing import TYPE_CHECKING
 
 from ds_finetune.config import RunConfig
-from ds_finetune.errors import DoesNotFitError, FinetuneError, InputError, TrainingError
+from ds_finetune.errors import DoesNotFitError, FinetuneError, InputError, StoppedError, TrainingError
 
-__all__ = ["DoesNotFitError", "FinetuneError", "InputError", "RunConfig", "RunResult", "TrainingError", "train"]
+__all__ = [
+    "DoesNotFitError",
+    "FinetuneError",
+    "InputError",
+    "RunConfig",
+    "RunResult",
+    "StoppedError",
+    "TrainingError",
+    "train",
+]
 
 if TYPE_CHECKING:
     from ds_finetune.launching.supervisor import RunResult, train

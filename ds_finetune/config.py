@@ -1,8 +1,9 @@
 """What the user asks for. Each field is a flag, a key of `--config` and an argument of the Python API."""
 
+import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -152,8 +153,15 @@ class OutputSettings(_Settings):
     """Run"""
 
     output_dir: UserPath | None = _setting(None, "the run folder (default: a new one under runs/)")
-    overwrite_output_dir: bool = _setting(False, "use a folder that is not empty, replacing any model in it")
+    overwrite_output_dir: bool = _setting(False, "start afresh, replacing any run or model in the folder")
     eval_every: int | None = _setting(None, "updates between evaluations (default: about ten a run)", ge=1)
+    save_every: int | None = _setting(None, "also save a checkpoint after this many updates", ge=1)
+    save_minutes: float = _setting(15.0, "minutes between checkpoints; 0 turns the clock off", ge=0)
+    keep_checkpoints: int = _setting(2, "how many of the last checkpoints to keep, beside the best", ge=1)
+    remote: str | None = _setting(None, "mirror the run to s3://..., gs://... or a mounted folder")
+    max_minutes: float | None = _setting(None, "save and stop after this long", gt=0)
+    stall_minutes: float = _setting(30.0, "how long the ranks, or the final mirror, may make no progress", gt=0)
+    max_restarts: int = _setting(5, "how often to restart after a crash, a stall or a lack of memory", ge=0)
     ignore_estimate: bool = _setting(False, "train even if the estimate says that it does not fit")
 
 
@@ -163,3 +171,19 @@ class RunConfig(OutputSettings, HardwareSettings, PlanSettings, LearningSettings
     def is_given(self, field_name: str) -> bool:
         """Whether the user chose this setting, even if they chose its default."""
         return field_name in self.model_fields_set and getattr(self, field_name) is not None
+
+    def with_absolute_paths(self) -> Self:
+        """So that a resume finds the files from any folder. The run folder is wherever it is found."""
+
+        def absolute(value: Any) -> Any:
+            return value and Path(os.path.abspath(value))  # noqa: PTH100 (it also removes "..")
+
+        changes: dict[str, Any] = {
+            name: absolute(getattr(self, name)) for name in ("validation_file", "cache_dir", "ds")
+        }
+        changes["train_file"] = tuple(map(absolute, self.train_file))
+        for name in ("model", "dataset", "remote"):
+            value = getattr(self, name)
+            if value and "://" not in value and (name == "remote" or Path(value).expanduser().is_dir()):
+                changes[name] = str(absolute(Path(value).expanduser()))
+        return self.model_copy(update={name: value for name, value in changes.items() if self.is_given(name)})

@@ -34,6 +34,15 @@ class TrainingError(FinetuneError):
     """The run started and failed."""
 
 
+class StoppedError(FinetuneError):
+    """The run was stopped, and can be resumed."""
+
+    exit_code = 75
+
+    def __str__(self) -> str:
+        return "\n".join(self.messages)
+
+
 class Faults:
     """Gathers the faults of independent checks, so that the user can fix them all in one go."""
 

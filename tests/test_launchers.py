@@ -4,72 +4,24 @@ import json
 import os
 import pty
 import shutil
-import signal
 import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
 import ds_finetune
 from benchmarks.one_launch import ROOT
-from ds_finetune.runs.folder import LineReader, RunFolder
+from ds_finetune.runs.files import read_lines
+from ds_finetune.runs.folder import RunFolder
+from tests.processes import BIN, DOORS, RUN, TIMEOUT_SECONDS, command, finish, started
 
-BIN = Path(sys.executable).parent
-DOORS = ["ds-finetune", "deepspeed", "torchrun"]
-RUN = RunFolder(Path("my run [1]"))
-TIMEOUT_SECONDS = 300
 pytestmark = pytest.mark.slow
 
 
-def command(door, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        free_port = server.getsockname()[1]
-    script = ROOT / "launch/train.py"
-    start = {
-        "ds-finetune": ["train", "--gpus", 2],
-        "deepspeed": ["--num_gpus", 2, "--master_port", free_port, script],
-        "torchrun": ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node", 2, script],
-    }[door]
-    return [str(part) for part in (BIN / door, *start, "--output-dir", RUN.path, *flags)]
-
-
-@contextmanager
-def started(arguments, **options):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    process = psutil.Popen(arguments, **options)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            for leftover in [*process.children(recursive=True), process]:
-                with suppress(psutil.NoSuchProcess):
-                    leftover.kill()
-
-
-def finish(arguments, **options):
-    with started(arguments, **options) as process:
-        out, err = process.communicate(timeout=TIMEOUT_SECONDS)
-    return process.returncode, out, err
-
-
-def ranks_once_training(process):
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while len(LineReader(RUN.metrics_file).new_lines()) < 3:
-        assert process.poll() is None
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    ranks = [child for child in process.children(recursive=True) if "RANK" in child.environ()]
-    return sorted(ranks, key=lambda rank: rank.environ()["RANK"])
-
-
 def losses(folder):
-    return [line.get("loss", line.get("eval_loss")) for line in LineReader(folder.metrics_file).new_lines()]
+    return [line.get("loss", line.get("eval_loss")) for line in read_lines(folder.metrics_file)]
 
 
 @pytest.fixture
@@ -160,29 +112,6 @@ def test_a_failure_on_all_ranks_or_on_one_is_one_message_and_exit_1(door, fault,
     assert err.count("error: ") == err.count(words) == 1, err
     assert "Traceback" not in err
     assert RUN.read().state == "failed"
-
-
-@pytest.mark.parametrize("door", ["ds-finetune", "deepspeed"])
-def test_a_killed_rank_is_explained(door, request_flags):
-    with started(command(door, *request_flags, "--max-steps", 100_000)) as process:
-        ranks_once_training(process)[1].kill()
-        _, err = process.communicate(timeout=TIMEOUT_SECONDS)
-    assert process.returncode != 0
-    assert err.count("error: ") == 1
-    assert "memory" in err
-    assert RUN.read().state == "failed"
-
-
-def test_a_terminated_run_leaves_no_process_behind(request_flags):
-    with started(command("ds-finetune", *request_flags, "--max-steps", 100_000)) as process:
-        ranks = ranks_once_training(process)
-        process.send_signal(signal.SIGTERM)
-        _, err = process.communicate(timeout=TIMEOUT_SECONDS)
-    assert process.returncode == 1
-    assert "Traceback" not in err
-    assert len(ranks) == 2
-    assert not any(rank.is_running() for rank in ranks)
-    assert "interrupted" in RUN.read().error
 
 
 @pytest.mark.usefixtures("distilgpt2")

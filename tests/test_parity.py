@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.one_launch import run_all
 from benchmarks.parity import CLIP, SHARDINGS, TOLERANCES, Problem
-from ds_finetune.runs.folder import LineReader
+from ds_finetune.runs.files import read_lines
 
 PLANS = [(*sharding, precision) for precision, sharding in itertools.product(TOLERANCES, SHARDINGS)]
 pytestmark = pytest.mark.slow
@@ -33,4 +33,4 @@ def test_losses_norms_and_weights_are_the_references(problem, runs, plan):
     assert record.plan.gradient_accumulation_steps == 4
     # More rows than micro-batches, so that none of the four is only filler.
     assert record.data.training.num_rows > 4 * record.plan.num_ranks
-    assert not any(line.get("skipped") for line in LineReader(runs[plan].metrics_file).new_lines())
+    assert not any(line.get("skipped") for line in read_lines(runs[plan].metrics_file))

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,14 +12,18 @@ from huggingface_hub import constants
 import ds_finetune
 from ds_finetune import InputError, RunConfig
 from ds_finetune.errors import Faults
-from ds_finetune.launching.preflight import check_run, opened_run
+from ds_finetune.launching.checked import Invocation
+from ds_finetune.launching.preflight import checked_run, opened_run
 from ds_finetune.runs.console import make_console
 
-QUIET = make_console(io.StringIO())
+QUIET = Invocation(make_console(io.StringIO()))
 
 
+@contextmanager
 def opened(model, story, **settings):
-    return opened_run(check_run(RunConfig(model=model, train_file=story, **settings), QUIET, Faults()), QUIET)
+    config = RunConfig(model=model, train_file=story, **settings)
+    with checked_run(config, Faults(), QUIET) as run, opened_run(run, QUIET) as folder:
+        yield folder
 
 
 def test_all_faults_come_at_once_and_nothing_is_created(cli, tiny_model):
@@ -142,8 +147,8 @@ def test_a_folder_is_locked_while_in_use_and_free_again_if_the_run_left_no_model
         pass
     with opened(tiny_model, story, output_dir="out") as folder:
         (folder.path / "model.safetensors").touch()
-    with pytest.raises(InputError, match="already holds a model"):
-        opened(tiny_model, story, output_dir="out")
+    with pytest.raises(InputError, match="already holds a model"), opened(tiny_model, story, output_dir="out"):
+        pass
 
 
 def test_overwriting_keeps_the_old_model_until_the_new_one_is_ready_and_other_files_for_good(tiny_model, story):
@@ -152,6 +157,7 @@ def test_overwriting_keeps_the_old_model_until_the_new_one_is_ready_and_other_fi
         (old / name).write_text("old")
     with opened(tiny_model, story, output_dir="out", overwrite_output_dir=True) as folder:
         assert (old / "model.safetensors").read_bytes() == (tiny_model / "model.safetensors").read_bytes()
+        folder.staged_export.mkdir()
         (folder.staged_export / "model.safetensors").write_text("new")
         folder.publish_export()
     assert [(old / name).read_text() for name in ("model.safetensors", "notes.txt")] == ["new", "old"]

@@ -1,7 +1,7 @@
 import io
 
 from ds_finetune.runs.console import make_console, print_labelled
-from ds_finetune.runs.folder import LineReader, append_line
+from ds_finetune.runs.files import LineReader, append_line
 from ds_finetune.units import format_clock
 
 

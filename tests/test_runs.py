@@ -15,7 +15,7 @@ from benchmarks.one_launch import ROOT, run_all
 from benchmarks.parity import TOLERANCES, Problem
 from benchmarks.synthetic import END_ID, byte_tokenizer, write_random_model
 from ds_finetune import TrainingError
-from ds_finetune.runs.folder import LineReader
+from ds_finetune.runs.files import read_lines
 from ds_finetune.training.export import reload_checked
 
 ZERO2, ZERO3 = (ROOT / "ds_configs" / name for name in ("zero2.json", "zero3.json"))
@@ -88,6 +88,8 @@ def runs(problem, story):
         "nan": {"model": folder / "nan", "max_steps": 50},
         "nan, plain": {"model": folder / "nan", "max_steps": 1, "zero_stage": 0},
         "diverges": {"learning_rate": 1e6, "precision": "fp16", "max_steps": 50},
+        "diverges later": only(story)
+        | {"learning_rate": 3e4, "warmup_steps": 10_000, "precision": "fp16", "max_steps": 50, "save_every": 1},
         "old": untrained | {"model": folder / "old", "ds": ZERO3, "precision": "bf16"},
         "sharded": untrained | {"model": folder / "sharded", "precision": "fp16"},
         "untied": untrained | {"model": folder / "untied", "ds": ZERO3},
@@ -97,7 +99,7 @@ def runs(problem, story):
 
 
 def column(run, key):
-    return [line[key] for line in LineReader(run.metrics_file).new_lines() if key in line]
+    return [line[key] for line in read_lines(run.metrics_file) if key in line]
 
 
 def probe(run, rank=0):
@@ -112,7 +114,7 @@ def test_the_shipped_files_train_as_the_reference_does(problem, runs, name):
 
 
 def test_metrics_have_each_update_once_and_the_held_out_loss_at_0_intervals_and_the_end(runs):
-    lines = LineReader(runs["zero3"].metrics_file).new_lines()
+    lines = read_lines(runs["zero3"].metrics_file)
     assert [(line["step"], "eval_loss" in line) for line in lines] == [
         *[(0, True), (1, False), (2, False), (2, True), (3, False), (4, False), (4, True)]
     ]
@@ -206,7 +208,16 @@ def test_a_run_that_cannot_learn_fails_with_advice_and_leaves_no_model(runs, nam
     assert all(word in record.error for word in words), record.error
     assert column(runs[name], "skipped")[-1]
     assert column(runs[name], "grad_norm")[-1] is None
-    assert not list(runs[name].path.rglob("*.safetensors"))
+    assert not list(runs[name].path.glob("*.safetensors"))
+
+
+def test_weights_that_have_diverged_do_not_push_the_last_good_checkpoint_out(runs):
+    run = runs["diverges later"]
+    assert run.read().state == "failed"
+    (diverged,) = run.checkpoints.path.glob("diverged-step-*")
+    first_bad_step = next(line["step"] for line in read_lines(run.metrics_file) if line.get("loss", 0) is None)
+    assert diverged.name.endswith(f"{first_bad_step - 1:06}")
+    assert run.checkpoints.survey().step == first_bad_step - 2
 
 
 @pytest.mark.parametrize(("name", "source"), [("old", "model"), ("sharded", "model"), ("untied", "untied")])

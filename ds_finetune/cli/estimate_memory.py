@@ -109,7 +109,7 @@ def _count_steps(config: RunConfig) -> int | None:
         return config.max_steps
     # Late, because reading data takes the tokenizer and numpy.
     from ds_finetune.data.batches import steps_per_epoch
-    from ds_finetune.launching.preflight import check_data
+    from ds_finetune.launching.new_run import check_data
 
     faults = Faults()
     _, data = check_data(config, faults)

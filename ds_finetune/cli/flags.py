@@ -26,6 +26,7 @@ _PLACEHOLDERS = {
     "FILE": ("train_file", "validation_file", "ds"),
     "DIR": ("output_dir", "cache_dir"),
     "NAME": ("model", "dataset", "text_field", "prompt_field", "response_field", "encoding", "gpu"),
+    "URL": ("remote",),
     "SIZE": ("gpu_memory", "host_memory"),
     "TEXT": ("separator",),
     "none|all|N": ("activation_checkpointing",),
@@ -33,8 +34,10 @@ _PLACEHOLDERS = {
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str | None, sections: Sequence[type[BaseModel]]) -> None:
-        super().__init__(prog, usage="%(prog)s [flags]", description=description, allow_abbrev=False)
+    def __init__(
+        self, prog: str, description: str | None, sections: Sequence[type[BaseModel]], usage: str = "[flags]"
+    ) -> None:
+        super().__init__(prog, usage=f"%(prog)s {usage}", description=description, allow_abbrev=False)
         self._field_names = [name for section in sections for name in section.model_fields]
         if sections:
             self.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings; flags win")
@@ -43,6 +46,12 @@ class Parser(argparse.ArgumentParser):
             group = self.add_argument_group(section.__doc__)
             for name, field in section.model_fields.items():
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **_options(name, field))
+
+    def add_setting(self, name: str, **changes: Any) -> None:
+        """One of the settings by itself, checked as it is in `train`."""
+        self._field_names.append(name)
+        options = _options(name, RunConfig.model_fields[name]) | changes
+        self.add_argument(flag(name), default=argparse.SUPPRESS, **options)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}.\nSee {self.prog} --help.")
@@ -59,7 +68,7 @@ class Parser(argparse.ArgumentParser):
     def settings(self, parsed: argparse.Namespace, faults: Faults) -> RunConfig:
         """Settings with a fault are left out, so that the other checks can go on."""
         from_flags = {name: value for name, value in vars(parsed).items() if name in self._field_names}
-        values = (_read_toml(parsed.config, faults) if parsed.config else {}) | from_flags
+        values = (_read_toml(parsed.config, faults) if getattr(parsed, "config", None) else {}) | from_flags
         try:
             return RunConfig.model_validate(values)
         except ValidationError as error:

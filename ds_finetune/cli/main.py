@@ -6,12 +6,16 @@ import sys
 from collections.abc import Callable, Sequence
 
 from ds_finetune.errors import FinetuneError, InputError, did_you_mean
-from ds_finetune.runs.console import printable
+from ds_finetune.runs.console import make_console, printable
 
 COMMANDS = {
     "estimate-memory": "say whether a run fits, with which plan, and how long it takes",
     "train": "fine-tune a model; with no flags, run a demonstration",
     "prepare": "read and tokenise the data, and show what the model will see",
+    "resume": "continue a run with its stored settings",
+    "adjust": "change a run's learning rate",
+    "stop": "have a run save and exit",
+    "export": "make a model folder of a checkpoint",
     "doctor": "check the driver, the torch build, RAM and disk",
 }
 USAGE = "\n".join(
@@ -58,7 +62,7 @@ def _exit_code_of(command: Callable[[], None]) -> int:
         sys.stdout.flush()
     except FinetuneError as error:
         if error.messages:
-            print(printable(str(error)), file=sys.stderr)
+            make_console(sys.stderr).print(printable(str(error)))
         return error.exit_code
     except KeyboardInterrupt:
         print("error: Interrupted before it finished.", file=sys.stderr)

@@ -8,7 +8,7 @@ from ds_finetune.cli.flags import Parser
 from ds_finetune.config import DataSettings, ModelSettings
 from ds_finetune.data.preparation import PreparedData
 from ds_finetune.errors import Faults
-from ds_finetune.launching.preflight import check_data
+from ds_finetune.launching.new_run import check_data
 from ds_finetune.runs.console import make_console, print_labelled, print_warnings
 from ds_finetune.runs.header import data_rows
 

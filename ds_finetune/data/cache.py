@@ -27,6 +27,7 @@ class Corpus:
     def __init__(self, folder: Path) -> None:
         summary = json.loads((folder / "summary.json").read_bytes())
         self.folder = folder
+        self.digest: str = summary["digest"]  # of the tokens and their layout, however they were read
         self.kind: str = summary["kind"]
         self.warnings: list[str] = summary["warnings"]
         self.tokens = np.memmap(folder / "tokens.bin", TOKEN_DTYPE, "r", shape=summary["num_tokens"])
@@ -66,7 +67,7 @@ def _tokenise_into(folder: Path, source: Source, vocabulary: Vocabulary, setting
         with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
             writer = TokenWriter(vocabulary, settings.separator, tokens, index)
             writer.write(source.documents(settings, report))
-            summary = {
+            summary: dict[str, object] = {
                 "kind": report.kind,
                 "warnings": report.warnings(),
                 "num_tokens": tokens.tell() // TOKEN_DTYPE.itemsize,
@@ -75,8 +76,26 @@ def _tokenise_into(folder: Path, source: Source, vocabulary: Vocabulary, setting
         if not summary["num_documents"]:
             skipped = "".join(f"\nReading it {warning}" for warning in report.warnings())
             raise InputError(f"{source.name} holds no text.{skipped}\nCheck that it is the right file.")
+        summary["digest"] = _digest(folder)
         # Written last: without it the folder counts as unfinished.
         (folder / "summary.json").write_text(json.dumps(summary))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+def _digest(folder: Path) -> str:
+    """Stored runs are matched to their data by this, so it must never change."""
+    with (folder / "tokens.bin").open("rb") as tokens:
+        digest = hashlib.file_digest(tokens, "sha256")
+    documents = np.memmap(folder / "index.bin", DOCUMENT_DTYPE, "r")
+    for column in ("start", "first_target", "stop", "is_pair"):
+        digest.update(documents[column].tobytes())
+    return digest.hexdigest()[:32]
+
+
+def is_sound(folder: Path) -> bool:
+    try:
+        return Corpus(folder).digest == _digest(folder)
+    except (OSError, ValueError, KeyError):
+        return False

@@ -8,13 +8,13 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from ds_finetune.config import DataSettings, RunConfig, flag
-from ds_finetune.data.cache import Corpus, cached_corpus
+from ds_finetune.data.cache import Corpus, cached_corpus, is_sound
 from ds_finetune.data.dataset import Dataset, fitting_spans
 from ds_finetune.data.packing import Rows
 from ds_finetune.data.sources import FileSource, Source, open_dataset
 from ds_finetune.data.spans import document_spans, lengths, too_long_pairs
 from ds_finetune.errors import Faults, InputError
-from ds_finetune.models.base import Pretrained
+from ds_finetune.models.outline import Outline
 from ds_finetune.models.vocabulary import SEPARATOR_TOKEN, Vocabulary
 from ds_finetune.units import counted
 
@@ -22,7 +22,7 @@ from ds_finetune.units import counted
 class SourceSummary(BaseModel):
     name: str
     kind: str
-    cache: Path
+    digest: str
 
 
 class SplitSummary(BaseModel):
@@ -40,9 +40,13 @@ class DataSummary(BaseModel):
     training: SplitSummary
     held_out: SplitSummary
 
-    def load(self, settings: DataSettings) -> Dataset:
+    def is_stored_in(self, folder: Path) -> bool:
+        return all(is_sound(folder / source.digest) for source in self.training.sources + self.held_out.sources)
+
+    def load(self, folder: Path, settings: DataSettings) -> Dataset:
+        """From a folder that holds each source's tokens under its digest."""
         training, held_out = (
-            [Corpus(source.cache) for source in split.sources] for split in (self.training, self.held_out)
+            [Corpus(folder / source.digest) for source in split.sources] for split in (self.training, self.held_out)
         )
         return Dataset.pack(training, held_out, settings, self.block_size)
 
@@ -59,6 +63,10 @@ class PreparedData:
     vocabulary: Vocabulary
     corpora: list[Corpus]  # the training sources, then the held-out ones
     warnings: list[str]
+
+    @property
+    def token_caches(self) -> dict[str, Path]:
+        return {corpus.digest: corpus.folder for corpus in self.corpora}
 
 
 def find_sources(config: RunConfig, faults: Faults) -> Sources:
@@ -87,14 +95,16 @@ def find_sources(config: RunConfig, faults: Faults) -> Sources:
     return sources
 
 
-def prepare_data(config: RunConfig, sources: Sources, model: Pretrained) -> PreparedData:
+def prepare_data(
+    config: RunConfig, sources: Sources, model: Outline, pretrained_vocabulary: Vocabulary
+) -> PreparedData:
     faults = Faults()
-    block_size = model.outline.shape.num_positions
+    block_size = model.shape.num_positions
     with faults.collecting():
-        block_size = model.outline.block_size(config.block_size)
+        block_size = model.block_size(config.block_size)
     uses_token = config.separator == SEPARATOR_TOKEN
     # Adding the token changes no text's tokens, so this can be done before knowing whether there are pairs.
-    vocabulary = model.vocabulary.with_separator_token() if uses_token else model.vocabulary
+    vocabulary = pretrained_vocabulary.with_separator_token() if uses_token else pretrained_vocabulary
     corpora, warnings = [], []
     for source in sources.training + sources.held_out:
         with faults.collecting():
@@ -108,7 +118,7 @@ def prepare_data(config: RunConfig, sources: Sources, model: Pretrained) -> Prep
     dataset = Dataset.pack(training, held_out, config, block_size)
     warnings += _other_warnings(config, training, held_out, dataset)
     adds_token = uses_token and any(corpus.has_pairs for corpus in corpora)
-    keys = [[corpus.folder.name for corpus in split] for split in (training, held_out)]
+    keys = [[corpus.digest for corpus in split] for split in (training, held_out)]
     summary = DataSummary(
         fingerprint=hashlib.sha256(str(keys).encode()).hexdigest()[:32],
         block_size=block_size,
@@ -116,11 +126,11 @@ def prepare_data(config: RunConfig, sources: Sources, model: Pretrained) -> Prep
         training=_summarise(sources.training, training, dataset.training),
         held_out=_summarise(sources.held_out, held_out, dataset.held_out),
     )
-    return PreparedData(summary, vocabulary if adds_token else model.vocabulary, corpora, warnings)
+    return PreparedData(summary, vocabulary if adds_token else pretrained_vocabulary, corpora, warnings)
 
 
 def _check_pair_lengths(
-    source: Source, corpus: Corpus, config: RunConfig, block_size: int, model: Pretrained
+    source: Source, corpus: Corpus, config: RunConfig, block_size: int, model: Outline
 ) -> list[str]:
     spans = document_spans([corpus])
     too_long = spans[too_long_pairs(spans, block_size)]
@@ -137,8 +147,8 @@ def _check_pair_lengths(
     needed = int(lengths(too_long).max())
     larger_block = (
         f"Use --block-size {needed} or more"
-        if needed <= model.outline.shape.num_positions
-        else f"The longest needs {needed} tokens, and the model takes {model.outline.shape.num_positions}. Shorten it"
+        if needed <= model.shape.num_positions
+        else f"The longest needs {needed} tokens, and the model takes {model.shape.num_positions}. Shorten it"
     )
     other_way = ", or pass --too-long drop or --too-long truncate" if config.too_long == "error" else ""
     raise InputError(f"{source.name}: {found}.\n{larger_block}{other_way}.")
@@ -152,7 +162,7 @@ def _other_warnings(
             "The data is too small to split, so there will be no held-out loss. "
             "Give a --validation-file, or a larger --validation-fraction."
         )
-    if {corpus.folder for corpus in training} & {corpus.folder for corpus in held_out}:
+    if {corpus.digest for corpus in training} & {corpus.digest for corpus in held_out}:
         yield "The held-out data is also trained on, so its loss will look better than it is."
     corpora = training + held_out
     unused = [] if any(corpus.has_pairs for corpus in corpora) else ["separator", "too_long"]
@@ -167,7 +177,7 @@ def _other_warnings(
 def _summarise(sources: list[Source], corpora: list[Corpus], rows: Rows) -> SplitSummary:
     return SplitSummary(
         sources=[
-            SourceSummary(name=source.name, kind=corpus.kind, cache=corpus.folder)
+            SourceSummary(name=source.name, kind=corpus.kind, digest=corpus.digest)
             for source, corpus in zip(sources, corpora, strict=True)
         ],
         num_documents=len(rows.spans),

@@ -15,6 +15,7 @@ _SETTINGS = {
     "block_size": 128,
     "global_batch_size": 4,
     "learning_rate": 3e-4,
+    "keep_checkpoints": 1,
     "eval_every": 5,
 }
 NUM_STEPS = 15
@@ -22,6 +23,10 @@ NUM_STEPS = 15
 
 def is_demonstration(config: RunConfig) -> bool:
     return not (config.model or config.train_file or config.dataset)
+
+
+def is_on_its_text(config: RunConfig) -> bool:
+    return config.train_file == _SETTINGS["train_file"]
 
 
 def with_demonstration_settings(config: RunConfig) -> RunConfig:

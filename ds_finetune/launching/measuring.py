@@ -14,9 +14,12 @@ def measure(trial: Trial) -> TrialResult:
     log_file, result_file, error_file = (folder / name for name in ("launcher.log", "result.json", "error.txt"))
     (folder / "trial.json").write_text(trial.model_dump_json())
     with started_ranks("ds_finetune.training.trial_worker", folder, trial.plan.num_ranks, log_file) as launcher:
-        launcher.wait()
+        while launcher.is_working():
+            pass
     if not result_file.exists():
-        raise TrainingError(error_file.read_text() if error_file.exists() else explain_silent_death(log_file))
+        raise TrainingError(
+            error_file.read_text() if error_file.exists() else explain_silent_death(log_file, was_oom_kill=True)[0]
+        )
     result = TrialResult.model_validate_json(result_file.read_bytes())
     shutil.rmtree(folder)
     return result

@@ -1,37 +1,37 @@
 """One rank of a run that `deepspeed` or `torchrun` started.
 
-The first rank checks and prepares the run, and talks to the user. The others wait for its verdict on the
-launcher's key-value store, which unlike a collective can wait as long as tokenising takes.
+The first rank checks and prepares the run, and talks to the user. The others wait for its word on the launcher's
+key-value store, which unlike a collective can wait as long as tokenising or a mirror takes.
 """
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from rich.console import Console
 
 from ds_finetune.errors import FinetuneError, TrainingError
-from ds_finetune.launching.preflight import CheckedRun, opened_run
-from ds_finetune.launching.supervisor import terminating_as_interrupt
+from ds_finetune.launching.checked import CheckedRun, Invocation
+from ds_finetune.launching.leading import lead
+from ds_finetune.launching.recovery import flags_to_try
 from ds_finetune.launching.threads import threads_per_rank
 from ds_finetune.planning.hardware import LaunchedRanks
-from ds_finetune.runs.console import make_console
 from ds_finetune.runs.folder import RunFolder
-from ds_finetune.runs.progress import showing_progress
-from ds_finetune.runs.result import RunResult, read_result
-from ds_finetune.training.failures import RankLost
-from ds_finetune.training.ranks import COLLECTIVE_TIMEOUT
+from ds_finetune.runs.result import RunResult
+from ds_finetune.stopping import StopRequest
+from ds_finetune.training.failures import RankFailure, RankLost
 from ds_finetune.training.worker import send_output_to_log, work
 
+JOINING_TIMEOUT = timedelta(minutes=30)
 PREPARATION_TIMEOUT = timedelta(days=1)
 RANK_LOST = (
-    "The launcher stopped the run before it finished, on a signal or because a rank died.\n"
-    "If it reports exit code -9, the host ran out of memory: offload less, or take a smaller model."
+    "Another rank died or stalled. If the launcher reports exit code -9, the host may have run out of memory.\n"
+    "Run the same command to go on from the last checkpoint; --host-memory plans for less."
 )
 
 
@@ -45,59 +45,63 @@ def launched_ranks() -> LaunchedRanks:
     return LaunchedRanks(on_this_node=int(on_this_node), in_all=int(in_all))
 
 
-@contextmanager
-def leading() -> Iterator[Callable[[CheckedRun], RunResult]]:
-    """For the first rank. Gives the function that runs a run; if it is not called, the others just exit."""
-    store = _open_store()
+class FirstRank:
+    """A context. The other ranks stay until it ends, as the exit of one makes a launcher kill the rest."""
 
-    def lead(run: CheckedRun) -> RunResult:
-        with ExitStack() as stack:
-            terminal = stack.enter_context(os.fdopen(os.dup(2), "w", errors="backslashreplace"))
-            console = make_console(terminal)
-            folder = stack.enter_context(opened_run(run, console))
-            store.set("folder", str(folder.path.absolute()))
-            _work(folder, store, console)
-            return read_result(folder)
+    def __enter__(self) -> "FirstRank":
+        self._store = _open_store()
+        return self
 
-    try:
-        yield lead
-    finally:
-        if not store.check(["folder"]):
-            store.set("folder", "")
-            # This process may be the store's host, and its exit makes the launcher stop the others mid-word.
-            store.wait([f"left/{rank}" for rank in range(1, launched_ranks().in_all)], COLLECTIVE_TIMEOUT)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with suppress(dist.DistError):
+            has_begun = self._store.check(["folder"])
+            self._store.set("ended", "")
+            if not has_begun:
+                self._store.set("folder", "")
+            # This process may be the store's host. After a failure, the others may never come.
+            if not has_begun or not isinstance(error, TrainingError | ReportedElsewhere):
+                self._store.wait([f"left/{rank}" for rank in range(1, launched_ranks().in_all)], timedelta(minutes=1))
+
+    def lead(self, run: CheckedRun, invocation: Invocation, stop: StopRequest) -> RunResult:
+        return lead(run, invocation, stop, partial(self._run_ranks, stop=stop))
+
+    def _run_ranks(self, folder: RunFolder, stop: StopRequest) -> None:
+        self._store.set("folder", str(folder.path.absolute()))
+        _work(folder, self._store, stop)
 
 
-def follow() -> None:
+def follow(stop: StopRequest) -> None:
     """For every other rank."""
+    stop.is_deferred = True
     store = _open_store()
-    store.wait(["folder"], PREPARATION_TIMEOUT)
-    if path := os.fsdecode(store.get("folder")):
-        _work(RunFolder(Path(path)), store, None)
-    else:
-        with suppress(dist.DistError):  # the first rank may be gone before it acknowledges this
-            store.set(f"left/{os.environ['RANK']}", "")
+    try:
+        store.wait(["folder"], PREPARATION_TIMEOUT)
+        path = os.fsdecode(store.get("folder"))
+    except dist.DistError:
+        raise ReportedElsewhere from None
+    if path:
+        _work(RunFolder(Path(path)), store, stop)
+    with suppress(dist.DistError):  # the first rank may be gone before it acknowledges this
+        store.wait(["ended"], PREPARATION_TIMEOUT)
+        store.set(f"left/{os.environ['RANK']}", "")
 
 
 def _open_store() -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
+    store, _, _ = next(dist.rendezvous("env://", timeout=JOINING_TIMEOUT))
     return dist.PrefixStore(f"ds-finetune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def _work(folder: RunFolder, store: dist.Store, console: Console | None) -> None:
+def _work(folder: RunFolder, store: dist.Store, stop: StopRequest) -> None:
     torch.set_num_threads(threads_per_rank(launched_ranks().on_this_node))
     try:
-        with ExitStack() as stack:
-            stack.enter_context(_output_in_log(folder))
-            if console:
-                stack.enter_context(showing_progress(folder, console))
-            stack.enter_context(terminating_as_interrupt())
-            work(folder, dist.PrefixStore("group", store))
-    except (FinetuneError, KeyboardInterrupt) as error:
-        is_explained = not isinstance(error, KeyboardInterrupt | RankLost)
-        message = "\n".join(error.args) if is_explained else RANK_LOST
+        with _output_in_log(folder):
+            work(folder, stop, dist.PrefixStore("group", store))
+    except FinetuneError as error:
+        message = RANK_LOST if isinstance(error, RankLost) else "\n".join(error.messages)
+        if isinstance(error, RankFailure) and error.mishap in ("gpu_memory", "host_memory"):
+            message = f"{message.splitlines()[0]}\n{flags_to_try(folder.read(), error.mishap, launched_ranks())}"
         # Whichever rank fails first speaks, because the launcher then stops the rest.
-        if (is_explained or console) and folder.fail(message):
+        if folder.fail(message):
             raise TrainingError(message) from None
         raise ReportedElsewhere from None
     dist.destroy_process_group()
@@ -110,8 +114,9 @@ def _output_in_log(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
         for descriptor, copy in saved.items():
             os.dup2(copy, descriptor)
             os.close(copy)

@@ -1,157 +1,170 @@
-"""All that can fail before the model loads. It ends with a run folder that the ranks can work from."""
+"""All that can fail before the model loads. It ends with a locked run folder that the ranks can work from."""
 
-import json
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from ds_finetune import demo
 from ds_finetune.config import RunConfig
-from ds_finetune.data.batches import steps_per_epoch
-from ds_finetune.data.preparation import PreparedData, find_sources, prepare_data
-from ds_finetune.errors import DoesNotFitError, Faults, InputError
-from ds_finetune.models.base import Pretrained
-from ds_finetune.models.vocabulary import Vocabulary
-from ds_finetune.planning.advice import remedies, shortages
+from ds_finetune.errors import Faults, InputError
+from ds_finetune.launching.checked import CheckedRun, Invocation
+from ds_finetune.launching.new_run import check_new_run
+from ds_finetune.launching.resuming import check_resumed_run, is_to_be_resumed
+from ds_finetune.models.files import ModelFiles
 from ds_finetune.planning.ds_config import idle_override_warnings
 from ds_finetune.planning.ds_file import DeepSpeedFile
-from ds_finetune.planning.estimate import Estimate
-from ds_finetune.planning.hardware import LaunchedRanks, find_hardware
+from ds_finetune.planning.hardware import count_ranks
 from ds_finetune.planning.plan import plan_warnings
-from ds_finetune.planning.request import Choices, Request
-from ds_finetune.planning.schedule import Schedule, schedule_warnings
-from ds_finetune.planning.search import find_plan
-from ds_finetune.runs.claim import check_output_dir, claimed_folder
-from ds_finetune.runs.console import print_labelled, print_warnings
+from ds_finetune.runs.checkpoints import Survey
+from ds_finetune.runs.claim import check_free_for_a_new_run, check_writable, fresh_folder
+from ds_finetune.runs.console import print_labelled, print_warnings, printable
+from ds_finetune.runs.files import link_or_copy
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.header import header_rows
-from ds_finetune.runs.record import ModelRecord, RunRecord, installed_versions
+from ds_finetune.runs.locks import leading_in
+from ds_finetune.runs.record import RunRecord, Start
 
 
-@dataclass(frozen=True)
-class CheckedRun:
-    record: RunRecord
-    model: Pretrained
-    vocabulary: Vocabulary
+@contextmanager
+def checked_run(config: RunConfig, faults: Faults, invocation: Invocation) -> Iterator[CheckedRun]:
+    """Raises one InputError with every fault, those already in `faults` included. Prints the header.
 
-
-def check_data(config: RunConfig, faults: Faults) -> tuple[Pretrained | None, PreparedData | None]:
-    """Each result is None if a fault kept it from being made."""
-    model = data = None
-    if config.model is None:
-        faults.add("No model is given.\nName one with --model, such as gpt2, gpt2-large or nferruz/ProtGPT2.")
-    else:
-        with faults.collecting():
-            model = Pretrained.open(config.model)
-    sources = find_sources(config, faults)
-    if model and sources.training:
-        with faults.collecting():
-            data = prepare_data(config, sources, model)
-    return model, data
-
-
-def check_run(
-    config: RunConfig, console: Console, faults: Faults, launched: LaunchedRanks | None = None, *, is_dry: bool = False
-) -> CheckedRun:
-    """Raises one InputError with every fault, those already in `faults` included. Prints the header."""
-    hardware = find_hardware(config, faults, launched, to_run=not (is_dry and (config.gpu or config.nodes)))
+    A folder that exists is locked before it is read. A new one is made only by `opened_run`, so a fault leaves none.
+    """
+    console = invocation.console
     ds_file = DeepSpeedFile.read(config.ds, faults)
-    config = ds_file.applied_to(config, hardware.num_ranks, faults)
-    is_demonstration = demo.is_demonstration(config)
-    if is_demonstration:
+    config = ds_file.applied_to(config, count_ranks(config, invocation.launched), faults)
+    if not invocation.only_resumes and demo.is_demonstration(config) and not _holds_a_run(config.output_dir):
         faults.raise_if_any()  # what was meant as the model or the data may be among them
         console.print(demo.ANNOUNCEMENT)
         config = demo.with_demonstration_settings(config)
 
-    with faults.collecting():
-        check_output_dir(config)
-    with console.status("Reading the data"):
-        model, data = check_data(config, faults)
-    if model:
-        with faults.collecting():
-            # A block size that is too large has been reported, and must not hide the plan's faults.
-            Choices.of(Request(config, ds_file, hardware, model.outline.shape, 1, has_dropout=False))
-        if model.files.folder:  # a download waits until all else is right
-            with faults.collecting():
-                model.files.weight_files()
-    faults.raise_if_any()
-    assert model
-    assert data
+    with ExitStack() as stack:
+        config, remote = _with_remote(config, faults)
+        is_locked = bool(config.output_dir) and (_holds_a_run(config.output_dir) or bool(remote))
+        if config.output_dir and is_locked and not invocation.is_dry:
+            check_writable(config.output_dir)
+            stack.enter_context(_leading_in(config.output_dir, config, console))
+            if remote and not config.overwrite_output_dir:
+                from ds_finetune.mirroring.restore import restore  # late, because fsspec takes a while
 
-    model_record = ModelRecord(
-        name=model.files.name,
-        config=_exported_config(model, data.vocabulary),
-        weight_files=(),
-        num_pretrained_tokens=model.outline.shape.vocab_size,
-    )
-    request = replace(Request.of(config, ds_file, hardware, model.outline), shape=model_record.shape)
-    estimate = _estimate_or_refuse(request, console)
-    plan = estimate.plan
-    num_held_out_rows = data.summary.held_out.num_rows
-    epoch_steps = steps_per_epoch(data.summary.training.num_rows, config.global_batch_size)
-    record = RunRecord(
-        activity="Starting",
-        settings=config,
-        sample_prompt=demo.SAMPLE_PROMPT if is_demonstration else None,
-        model=model_record,
-        data=data.summary,
-        schedule=Schedule.of(config, epoch_steps, num_held_out_rows),
-        plan=plan,
-        estimate=estimate,
-        deepspeed_config=request.deepspeed_config(plan),
-        versions=installed_versions(),
-    )
-    print_labelled(console, header_rows(record))
-    print_warnings(console, [*hardware.notes, *data.warnings])
-    print_warnings(console, schedule_warnings(config, record.schedule, num_held_out_rows))
-    print_warnings(console, plan_warnings(config, plan) + idle_override_warnings(plan, ds_file.passed_on))
-    return CheckedRun(record, model, data.vocabulary)
-
-
-def _estimate_or_refuse(request: Request, console: Console) -> Estimate:
-    answer = find_plan(request)
-    if not answer.best.fits:
-        if not request.config.ignore_estimate:
-            ways_on = "".join(f"\n- {remedy}" for remedy in remedies(request, answer))
-            raise DoesNotFitError(
-                "\n".join(
-                    [f"This run does not fit on {answer.best.plan.describe_hardware()}.", *shortages(answer.best)]
-                )
-                + f"\nAny of these would do, or pass --ignore-estimate to try anyway:{ways_on}"
-            )
-        print_warnings(console, shortages(answer.best))
-    return answer.best
+                restore(RunFolder(config.output_dir), remote, lambda text: console.print(printable(text)))
+        elif remote:
+            print_warnings(console, ["A dry run does not look at --remote."])
+        if config.output_dir and (invocation.only_resumes or is_to_be_resumed(config, RunFolder(config.output_dir))):
+            run = check_resumed_run(config, ds_file, RunFolder(config.output_dir), faults, invocation)
+        else:
+            run = check_new_run(config, ds_file, faults, invocation)
+        run.is_locked = is_locked
+        _print_header(run, console)
+        yield run
 
 
 @contextmanager
-def opened_run(run: CheckedRun, console: Console) -> Iterator[RunFolder]:
-    """Fetches the weights, and holds the run's folder while the ranks work in it."""
-    model = run.record.model.model_copy(update={"weight_files": run.model.files.weight_files()})
-    record = run.record.model_copy(update={"model": model})
-    label = "demo" if record.sample_prompt else (run.model.files.folder or Path(model.name)).name
-    with claimed_folder(record.settings, label) as folder:
+def opened_run(run: CheckedRun, invocation: Invocation) -> Iterator[RunFolder]:
+    """Fetches the weights, and sets the folder up for the ranks."""
+    record, settings, console = run.record, run.record.settings, invocation.console
+    minutes = settings.max_minutes
+    start = start_from(record, run.survey, minutes and invocation.unix_seconds + 60 * minutes)
+    folder = RunFolder(settings.output_dir or fresh_folder(folder_label(record)))
+    with ExitStack() as stack:
+        if not run.is_locked:
+            stack.enter_context(_leading_in(folder.path, settings, console))
+            # Again, as another run may have begun there while the data was prepared.
+            check_free_for_a_new_run(settings)
+            if folder.checkpoints.all() and not settings.overwrite_output_dir:
+                raise InputError(f"Another run has begun in {folder.path}.\nChoose another --output-dir.")
         try:
-            folder.start(record)
-            # All of the export but its weights is known already.
-            run.vocabulary.save(folder.staged_export, num_positions=model.shape.num_positions)
-            (folder.staged_export / "config.json").write_text(json.dumps(model.config, indent=2) + "\n")
+            _set_up(folder, run, start)
         except OSError as error:
-            raise InputError(f"{error.filename}: {error.strerror}.\nChoose another --output-dir.") from None
+            raise InputError(
+                f"{error.filename or folder.path}: {error.strerror}.\nChoose another --output-dir."
+            ) from None
         print_labelled(console, [("Folder", str(folder.path))])
         yield folder
 
 
-def _exported_config(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:
-    stale = ("torch_dtype", "_name_or_path", "auto_map", "attn_implementation", "_attn_implementation")
-    return {key: value for key, value in model.outline.config.items() if key not in stale} | {
-        "architectures": ["GPT2LMHeadModel"],
-        "dtype": "float32",
-        "vocab_size": max(model.outline.shape.vocab_size, vocabulary.size),
-        "bos_token_id": vocabulary.start_id,
-        "eos_token_id": vocabulary.end_id,
-        "pad_token_id": vocabulary.end_id,
-    }
+def start_from(record: RunRecord, survey: Survey, deadline_unix_seconds: float | None) -> Start:
+    needs_weights = not survey.step and not record.is_exported
+    weight_files = ModelFiles(record.model.name).weight_files() if needs_weights else ()
+    return Start(step=survey.step, weight_files=weight_files, deadline_unix_seconds=deadline_unix_seconds)
+
+
+def rewind(folder: RunFolder, record: RunRecord, survey: Survey, start: Start) -> list[str]:
+    """Takes the folder back to its newest sound checkpoint. Returns the warnings."""
+    warnings = [
+        f"{checkpoint.path.name} is damaged ({how}). It is set aside as "
+        f"{folder.checkpoints.set_aside(checkpoint, 'damaged')}."
+        for checkpoint, how in survey.damaged.items()
+    ]
+    fresh = {"state": "running", "activity": "Starting", "error": None, "mishap": None, "stop_reason": None}
+    folder.begin(record.model_copy(update=fresh | {"start": start, "measured": None}))
+    return warnings
+
+
+def folder_label(record: RunRecord) -> str:
+    return "demo" if record.sample_prompt else Path(record.model.name).name
+
+
+def _set_up(folder: RunFolder, run: CheckedRun, start: Start) -> None:
+    if run.record.is_exported:
+        if run.record.state != "done":  # only the mirror is left
+            folder.change(lambda _: run.record.model_copy(update={"state": "running", "stop_reason": None}))
+        return
+    if run.vocabulary:
+        folder.forget_earlier_run()
+    warnings = rewind(folder, run.record, run.survey, start)
+    if run.vocabulary:
+        folder.tokenizer.mkdir(parents=True)
+        run.vocabulary.save(folder.tokenizer, num_positions=run.record.model.shape.num_positions)
+    for digest, cache in run.token_caches.items():
+        shutil.rmtree(folder.inputs / digest, ignore_errors=True)
+        shutil.copytree(cache, folder.inputs / digest, copy_function=link_or_copy)
+    for warning in warnings:
+        folder.note("warning", start.step, warning)
+    if run.resumption:
+        folder.note("resume", start.step, "; ".join(run.resumption))
+
+
+def _with_remote(config: RunConfig, faults: Faults) -> tuple[RunConfig, str | None]:
+    """Returns the remote, given or stored. With one the run needs its folder now, to restore into."""
+    remote = config.remote
+    if remote is None and config.output_dir and _holds_a_run(config.output_dir) and not config.overwrite_output_dir:
+        remote = RunFolder(config.output_dir).read().settings.remote
+    if not remote:
+        return config, None
+    from ds_finetune.mirroring.remote import check_url
+
+    with faults.collecting():
+        check_url(remote, config.output_dir)
+    if config.output_dir is None:
+        faults.add(
+            "--remote is given without --output-dir.\nName the local folder too, so that the command can resume."
+        )
+    faults.raise_if_any()
+    return config, remote
+
+
+def _holds_a_run(path: Path | None) -> bool:
+    return path is not None and RunFolder(path).holds_a_run()
+
+
+@contextmanager
+def _leading_in(path: Path, config: RunConfig, console: Console) -> Iterator[None]:
+    with leading_in(path, console.print, patience_seconds=60 * config.stall_minutes):
+        yield
+
+
+def _print_header(run: CheckedRun, console: Console) -> None:
+    record = run.record
+    if not record.is_exported:
+        print_labelled(console, header_rows(record, run.survey.step))
+    if run.resumption:
+        print_labelled(console, [("Resume", "\n".join(run.resumption))])
+    print_warnings(console, run.warnings)
+    if not record.is_exported:
+        idle = idle_override_warnings(record.plan, record.ds_file_values)
+        print_warnings(console, plan_warnings(record.settings, record.plan) + idle)

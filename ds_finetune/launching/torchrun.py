@@ -6,22 +6,52 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from ds_finetune.launching.threads import threads_per_rank
+from ds_finetune.runs.record import Mishap
+from ds_finetune.stopping import STOP_SIGNALS, SUPERVISOR_VARIABLE, is_alive
 
 # Not SIGTERM, which the launcher itself sends to the ranks that are left.
 _DEATH = re.compile(r"rank +: (?P<rank>\d+) .*\n +exitcode +: -(?!15 )(?P<signal>\d+)")
+# A scheduler signals all of a job's processes, and the launcher would then kill its ranks 30 seconds into their save.
+_IGNORING_STOP_SIGNALS = f"trap '' {' '.join(each.name.removeprefix('SIG') for each in STOP_SIGNALS)}; exec \"$@\""
+POLL_SECONDS = 0.1
+
+
+class Launcher:
+    def __init__(self, process: psutil.Popen) -> None:
+        self._process = process
+        self._ranks: list[psutil.Process] = []
+
+    def is_working(self) -> bool:
+        """Waits a moment. Ranks that outlive the launcher count, since they go on to save."""
+        with suppress(psutil.Error):
+            self._ranks = self._process.children() or self._ranks
+        psutil.wait_procs([self._process] if self._process.poll() is None else self._ranks, POLL_SECONDS)
+        return self._process.poll() is None or any(map(is_alive, self._ranks))
+
+    def kill(self) -> None:
+        with suppress(psutil.Error):
+            self._process.suspend()  # so that it starts no rank behind our back
+            self._ranks += self._process.children(recursive=True)
+        for process in (*self._ranks, self._process):
+            with suppress(psutil.Error):
+                process.kill()
+        while self.is_working():
+            pass
 
 
 @contextmanager
-def started_ranks(module: str, folder: Path, num_ranks: int, log_file: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """Gives the launcher's process. No rank outlives the block."""
+def started_ranks(module: str, folder: Path, num_ranks: int, log_file: Path) -> Iterator[Launcher]:
+    """No rank outlives the block."""
     command = [
-        *(sys.executable, "-m", "torch.distributed.run"),
+        *("/bin/sh", "-c", _IGNORING_STOP_SIGNALS, "sh", sys.executable, "-m", "torch.distributed.run"),
         # `--standalone` takes a free port.
-        *("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_ranks}"),
+        *("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_ranks}", "--signals-to-handle=SIGQUIT"),
         *("-m", module, str(folder.absolute())),
     ]
     environment = {
@@ -29,25 +59,26 @@ def started_ranks(module: str, folder: Path, num_ranks: int, log_file: Path) -> 
         **os.environ,
         "OMP_NUM_THREADS": str(threads_per_rank(num_ranks)),
         "PYTHONSAFEPATH": "1",  # a user's own random.py must not be imported in place of Python's
+        SUPERVISOR_VARIABLE: str(os.getpid()),
     }
     with log_file.open("wb") as log:
         # In a session of its own, so that the terminal's signals reach it only through us.
-        launcher = subprocess.Popen(
+        process = psutil.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
+    launcher = Launcher(process)
     try:
         yield launcher
     finally:
-        launcher.terminate()  # it stops its ranks before it exits
-        launcher.wait()
+        launcher.kill()
 
 
-def explain_silent_death(log_file: Path) -> str:
+def explain_silent_death(log_file: Path, *, was_oom_kill: bool) -> tuple[str, Mishap]:
     death = _DEATH.search(log_file.read_text(errors="replace"))
-    if death and int(death["signal"]) == signal.SIGKILL:
+    if death and int(death["signal"]) == signal.SIGKILL and was_oom_kill:
         return (
-            f"Rank {death['rank']} was killed, most likely by the kernel for lack of host memory.\n"
+            f"The kernel killed rank {death['rank']} for lack of host memory.\n"
             "Close other programs, ask for more memory, or plan for less of it with --host-memory."
-        )
-    what = f"Rank {death['rank']} died of {signal.Signals(int(death['signal'])).name}" if death else "The ranks stopped"
-    return f"{what} before the run finished.\nThe details are in {log_file.parent}."
+        ), "host_memory"
+    what = f"Rank {death['rank']} died of {signal.Signals(int(death['signal'])).name}" if death else "The ranks died"
+    return f"{what}.\nThe details are in {log_file.parent}.", "crash"

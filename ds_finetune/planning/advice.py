@@ -10,11 +10,11 @@ from ds_finetune.models.known import KNOWN_MODELS
 from ds_finetune.models.shape import ModelShape
 from ds_finetune.planning.ds_file import DeepSpeedFile
 from ds_finetune.planning.estimate import Estimate
+from ds_finetune.planning.replanning import PINS
 from ds_finetune.planning.request import Request
 from ds_finetune.planning.search import Answer, find_plan, fits_in_memory
 from ds_finetune.units import GIB, format_gib
 
-PINS = ("micro_batch_size", "activation_checkpointing", "offload", "zero_stage", "precision")
 SMALLEST_USEFUL_BLOCK = 64
 MOST_GPUS_ON_A_NODE = 8
 
@@ -35,7 +35,10 @@ def remedies(request: Request, answer: Answer) -> list[str]:
         found = [*_fewer_pins(request), *_shorter_rows(request), *_more_memory(answer), *_more_gpus(request)]
         found += _smaller_model(request)
     if answer.best.disk.missing_bytes:
-        found.append(f"free {format_gib(answer.best.disk.missing_bytes)} of disk, or choose another --output-dir")
+        fewer = ", use --keep-checkpoints 1" * (request.config.keep_checkpoints > 1)
+        found.append(
+            f"free {format_gib(answer.best.disk.missing_bytes)} of disk{fewer}, or choose another --output-dir"
+        )
     return found
 
 

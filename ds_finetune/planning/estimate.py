@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, computed_field
 
+from ds_finetune.config import RunConfig
 from ds_finetune.planning.hardware import Hardware
 from ds_finetune.planning.memory import overheads
 from ds_finetune.planning.memory.job import Job
@@ -81,7 +82,10 @@ def host_budget(job: Job, moments: list[Moment], hardware: Hardware) -> Budget:
     return Budget.of(added(terms, overheads.host_margin(terms)), hardware.host_bytes, fullest_at=fullest_at)
 
 
-def disk_budget(job: Job, hardware: Hardware) -> DiskBudget:
+def disk_budget(job: Job, hardware: Hardware, config: RunConfig) -> DiskBudget:
     checkpoint_bytes = (FP32_BYTES + ADAM_BYTES) * job.layout.num_trained
-    terms = {"model": FP32_BYTES * job.shape.num_parameters}
+    # Those that are kept, the best, and the one that is being written.
+    num_checkpoints = config.keep_checkpoints + (config.validation_fraction != 0) + 1
+    num_checkpoints = min(num_checkpoints, config.max_steps or num_checkpoints)
+    terms = {"model": FP32_BYTES * job.shape.num_parameters, "checkpoints": num_checkpoints * checkpoint_bytes}
     return DiskBudget.of(terms, hardware.disk_bytes, checkpoint_bytes=checkpoint_bytes)

@@ -90,6 +90,10 @@ def find_hardware(
     )
 
 
+def count_ranks(config: RunConfig, launched: LaunchedRanks | None) -> int:
+    return find_hardware(config, Faults(), launched, to_run=True).num_ranks
+
+
 def _count_ranks(config: RunConfig, num_gpus: int, launched: LaunchedRanks | None) -> tuple[int, int]:
     """Returns (ranks on a node, nodes)."""
     if launched:

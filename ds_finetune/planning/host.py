@@ -22,6 +22,13 @@ def free_host_memory(held_by_us_bytes: int) -> tuple[int, str]:
     return min(limits)
 
 
+def count_oom_kills() -> int | None:
+    """By this kernel, in any cgroup. None if it does not say."""
+    with suppress(OSError, KeyError):
+        return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["oom_kill"])
+    return None
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
 

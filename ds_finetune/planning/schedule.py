@@ -37,6 +37,9 @@ class Schedule(BaseModel):
             eval_every=config.eval_every or math.ceil(max(num_steps / DEFAULT_NUM_EVALUATIONS, cheap_interval)),
         )
 
+    def with_peak(self, learning_rate: float) -> Self:
+        return self.model_copy(update={"peak_learning_rate": learning_rate})
+
     def learning_rate_at(self, step: int) -> float:
         """Steps count from 1. No update has a rate of zero: the decay reaches it one step after the last."""
         if step <= self.num_warmup_steps:

@@ -47,7 +47,7 @@ def estimate_plan(request: Request, plan: Plan) -> Estimate:
         plan=plan,
         gpu=gpu_budget(job, moments, hardware),
         host=host_budget(job, moments, hardware),
-        disk=disk_budget(job, hardware),
+        disk=disk_budget(job, hardware, request.config),
         update_seconds=update_seconds(job, hardware, request.config.global_batch_size),
     )
 

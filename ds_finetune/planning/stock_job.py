@@ -73,7 +73,7 @@ class StockJob:
             plan=job.plan,
             gpu=gpu_budget(job, moments, hardware),
             host=host_budget(job, moments, hardware),
-            disk=disk_budget(job, hardware),
+            disk=disk_budget(job, hardware, self.request.config),
             update_seconds={},
         )
 

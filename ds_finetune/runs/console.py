@@ -11,8 +11,19 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 LABEL_COLUMNS = 10
 
 
+class _PatientConsole(Console):
+    """A closed terminal or pipe must not end the run that it was showing."""
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError:
+            self.quiet = True
+            del self._buffer[:]
+
+
 def make_console(file: TextIO) -> Console:
-    return Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    return _PatientConsole(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:

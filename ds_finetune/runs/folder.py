@@ -1,15 +1,21 @@
 """The files of a run folder. Ranks report through them, and whoever talks to the user reads them."""
 
 import json
-import math
 import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
+from pydantic import ValidationError
 
+from ds_finetune.errors import InputError
 from ds_finetune.models.files import WEIGHT_FILES
-from ds_finetune.runs.record import RunRecord
+from ds_finetune.runs.checkpoints import Checkpoints
+from ds_finetune.runs.files import append_line, clear_partial, read_lines, refuse_newer_format, replace_text, sync
+from ds_finetune.runs.record import FORMAT_VERSION, Mishap, RunRecord
 
 # Left over from another model, any of these could be loaded in place of ours or mixed with it.
 MODEL_FILES = (
@@ -23,6 +29,7 @@ MODEL_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+EventKind = Literal["save", "resume", "restart", "adjust", "stop", "mirror", "warning"]
 
 
 class RunFolder:
@@ -31,75 +38,116 @@ class RunFolder:
         self.record_file = path / "run.json"
         self.metrics_file = path / "metrics.jsonl"
         self.samples_file = path / "samples.jsonl"
+        self.events_file = path / "events.jsonl"
+        self.inputs = path / "inputs"  # the tokenizer and the tokens, so that the folder is all that a resume needs
+        self.tokenizer = self.inputs / "tokenizer"
+        self.checkpoints = Checkpoints(path / "checkpoints")
         self.logs = path / "logs"
         self.launcher_log = self.logs / "launcher.log"
-        self.staged_export = path / "export.partial"
+        self.heartbeat_file = self.logs / ".heartbeat"
+        self.staged_export = path / ".export.partial"
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
 
-    def read(self) -> RunRecord:
-        return RunRecord.model_validate_json(self.record_file.read_bytes())
+    def holds_a_run(self) -> bool:
+        try:
+            return "ds-finetune" in json.loads(self.record_file.read_bytes())["versions"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return bool(self.checkpoints.all())
 
-    def start(self, record: RunRecord) -> None:
-        """Clears an earlier run's reports. Its model stays until the new one has passed its check."""
+    def read(self) -> RunRecord:
+        try:
+            return parse_record(self.record_file.read_bytes(), self.record_file)
+        except OSError as error:
+            raise InputError(
+                f"{self.path} is not a run folder: {self.record_file.name}: {error.strerror}.\n"
+                "Give the folder that `ds-finetune train` named."
+            ) from None
+
+    def begin(self, record: RunRecord) -> None:
+        """Goes back to the step that `record` starts from. An earlier model stays until the new one is checked."""
         self.logs.mkdir(exist_ok=True)
-        for stale in [*self.logs.glob("rank-*.log"), self.samples_file]:
-            stale.unlink(missing_ok=True)
-        shutil.rmtree(self.staged_export, ignore_errors=True)
-        self.staged_export.mkdir()
-        self.metrics_file.write_text("")
-        self._write(record)
+        self.heartbeat_file.unlink(missing_ok=True)
+        clear_partial(self.path)
+        clear_partial(self.checkpoints.path)
+        for path in (self.metrics_file, self.samples_file):
+            kept = [line for line in read_lines(path) if record.start.step and line["step"] <= record.start.step]
+            if kept or path.exists() or path == self.metrics_file:
+                replace_text(path, "".join(json.dumps(line) + "\n" for line in kept))
+        with self._record_lock():
+            self._write(record)
+
+    def forget_earlier_run(self) -> None:
+        for folder in (self.checkpoints.path, self.inputs):
+            shutil.rmtree(folder, ignore_errors=True)
+        for path in (*self.logs.glob("rank-*.log"), self.events_file):
+            path.unlink(missing_ok=True)
+
+    def change(self, changed: Callable[[RunRecord], RunRecord | None]) -> bool:
+        """Reads, changes and writes the record as one step. Returns False if `changed` gave None."""
+        with self._record_lock():
+            if record := changed(self.read()):
+                self._write(record)
+            return record is not None
 
     def update(self, **changes: Any) -> bool:
-        """Changes a running run's record. Returns False if it had ended, so the first failure is the one kept."""
-        with FileLock(self.logs / ".record.lock"):
-            record = self.read()
-            if record.state == "running":
-                self._write(record.model_copy(update=changes))
-            return record.state == "running"
+        """Changes a running run's record. Returns False if it had ended."""
+        return self.change(lambda record: record.model_copy(update=changes) if record.state == "running" else None)
+
+    def report_failure(self, message: str, mishap: Mishap | None = None) -> bool:
+        """The first report is the one that is kept. Returns whether this was it."""
+
+        def with_error(record: RunRecord) -> RunRecord | None:
+            is_first = record.state == "running" and not record.error
+            return record.model_copy(update={"error": message, "mishap": mishap}) if is_first else None
+
+        try:
+            return self.change(with_error)
+        except OSError:  # a full disk must not hide the message as well
+            return True
 
     def fail(self, message: str) -> bool:
         try:
             return self.update(state="failed", activity=None, error=message)
-        except OSError:  # a full disk must not hide the message as well
+        except OSError:
             return True
+
+    def note(self, kind: EventKind, step: int, message: str) -> None:
+        """For the user, now on the screen and later in events.jsonl."""
+        with suppress(OSError):
+            append_line(
+                self.events_file, {"time": round(time.time(), 3), "step": step, "kind": kind, "message": message}
+            )
+
+    def last_step(self) -> int:
+        return max((line["step"] for line in read_lines(self.metrics_file)), default=0)
 
     def publish_export(self) -> None:
         staged = {path.name for path in self.staged_export.iterdir()}
         for name in staged:
+            sync(self.staged_export / name)
             (self.staged_export / name).replace(self.path / name)
         for name in set(MODEL_FILES) - staged:
             (self.path / name).unlink(missing_ok=True)
         self.staged_export.rmdir()
+        sync(self.path)
+
+    def _record_lock(self) -> BaseFileLock:
+        self.logs.mkdir(exist_ok=True)
+        return FileLock(self.logs / ".record.lock")
 
     def _write(self, record: RunRecord) -> None:
-        temporary = self.logs / ".run.json.partial"
-        temporary.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        temporary.replace(self.record_file)
+        replace_text(self.record_file, record.model_dump_json(indent=2) + "\n")
 
 
-def append_line(path: Path, values: dict[str, Any]) -> None:
-    """JSON has no NaN or infinity, so they are written as null."""
-    values = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
-    }
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(values) + "\n")
-
-
-class LineReader:
-    """Follows a JSON Lines file that another process is appending to."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset_bytes = 0
-
-    def new_lines(self) -> list[dict[str, Any]]:
-        if not self._path.exists():
-            return []
-        with self._path.open("rb") as file:
-            file.seek(self._offset_bytes)
-            lines = [line for line in file if line.endswith(b"\n")]
-        self._offset_bytes += sum(map(len, lines))
-        return [json.loads(line) for line in lines]
+def parse_record(content: bytes, place: object) -> RunRecord:
+    try:
+        values = json.loads(content)
+        refuse_newer_format(values, FORMAT_VERSION, place)
+        return RunRecord.model_validate(values)
+    except (ValidationError, ValueError):
+        raise InputError(
+            f"{place} is damaged, or is not a run of ds-finetune.\nRestore it. Or take the model out of a "
+            "checkpoint with `ds-finetune export`, and train that in a new folder."
+        ) from None

@@ -8,7 +8,7 @@ from ds_finetune.runs.verdict import describe_time, memory_summary
 from ds_finetune.units import counted
 
 
-def header_rows(record: RunRecord) -> Iterator[tuple[str, str]]:
+def header_rows(record: RunRecord, first_step: int) -> Iterator[tuple[str, str]]:
     shape, schedule, plan = record.model.shape, record.schedule, record.plan
     yield (
         "Model",
@@ -25,7 +25,7 @@ def header_rows(record: RunRecord) -> Iterator[tuple[str, str]]:
     )
     yield "Plan", plan.describe(shape.num_layers)
     yield "Memory", memory_summary(record.estimate)
-    yield "Time", describe_time(record.estimate, schedule.num_steps)
+    yield "Time", describe_time(record.estimate, max(1, schedule.num_steps - first_step))
 
 
 def data_rows(data: DataSummary) -> Iterator[tuple[str, str]]:

@@ -10,8 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ds_finetune.runs.console import print_labelled, print_warnings
-from ds_finetune.runs.folder import LineReader, RunFolder
+from ds_finetune.runs.console import print_labelled, print_warnings, printable
+from ds_finetune.runs.files import LineReader
+from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.measurement import compare_peaks
 from ds_finetune.units import format_clock
 
@@ -21,8 +22,8 @@ NUM_AVERAGED_UPDATES = 20
 
 
 @contextmanager
-def showing_progress(folder: RunFolder, console: Console) -> Iterator[None]:
-    display, finished = _Display(folder, console), threading.Event()
+def showing_progress(folder: RunFolder, console: Console, since_unix_seconds: float) -> Iterator[None]:
+    display, finished = _Display(folder, console, since_unix_seconds), threading.Event()
 
     def follow() -> None:
         while not finished.wait(POLL_SECONDS):
@@ -45,11 +46,16 @@ def showing_progress(folder: RunFolder, console: Console) -> Iterator[None]:
 
 
 class _Display:
-    def __init__(self, folder: RunFolder, console: Console) -> None:
+    def __init__(self, folder: RunFolder, console: Console, since_unix_seconds: float) -> None:
+        self._since_unix_seconds = since_unix_seconds
+        self._events = LineReader(folder.events_file)
         self._folder = folder
         self._console = console
         self._metrics = LineReader(folder.metrics_file)
         self._samples = LineReader(folder.samples_file)
+        if folder.read().start.step or folder.read().is_exported:  # what an earlier start has shown
+            self._metrics.new_lines()
+            self._samples.new_lines()
         self._num_steps = folder.read().schedule.num_steps
         self._recent_updates: deque[dict[str, Any]] = deque(maxlen=NUM_AVERAGED_UPDATES)
         self._activity: str | None = None
@@ -74,7 +80,19 @@ class _Display:
                 self._show_update(line)
         for sample in self._samples.new_lines():
             print_labelled(self._console, [("After" if sample["step"] else "Before", sample["text"])])
-        if activity and activity != self._activity and not self._console.is_terminal:
+        for event in self._events.new_lines():
+            # The header has shown the resume.
+            if event["time"] >= self._since_unix_seconds and event["kind"] != "resume":
+                if event["kind"] in ("warning", "restart"):
+                    print_warnings(self._console, [event["message"]])
+                else:
+                    self._console.print(printable(event["message"]))
+        if (
+            activity
+            and not activity.startswith("Saving")
+            and activity != self._activity
+            and not self._console.is_terminal
+        ):
             self._console.print(activity)
         self._activity = activity
         self.bar.update(self._task, description=activity or self._status)

@@ -16,11 +16,13 @@ from ds_finetune.runs.measurement import Peaks
 
 FORMAT_VERSION = 1
 
+# What a supervisor can recover from.
+Mishap = Literal["gpu_memory", "host_memory", "crash"]
+
 
 class ModelRecord(BaseModel):
     name: str
     config: dict[str, Any]  # as it will be exported
-    weight_files: tuple[Path, ...]
     num_pretrained_tokens: int  # the embedding's rows beyond these are new
 
     @property
@@ -28,11 +30,25 @@ class ModelRecord(BaseModel):
         return ModelShape.from_config(self.config)
 
 
+class Start(BaseModel):
+    """One start of the ranks. Nothing here carries over to the next."""
+
+    step: int = 0  # of the checkpoint to go on from
+    weight_files: tuple[Path, ...] = ()  # the pretrained model's, if they are needed
+    deadline_unix_seconds: float | None = None
+
+
 class RunRecord(BaseModel):
     format_version: int = FORMAT_VERSION
-    state: Literal["running", "done", "failed"] = "running"
+    run_id: str
+    state: Literal["running", "stopped", "done", "failed"] = "running"
     activity: str | None = None  # what a running run is busy with, when that is not an update
     error: str | None = None
+    mishap: Mishap | None = None
+    stop_reason: str | None = None  # on a running run, a request to stop
+    exported_step: int | None = None
+    mirrored_step: int | None = None
+    start: Start = Start()
     settings: RunConfig
     sample_prompt: str | None
     model: ModelRecord
@@ -41,8 +57,13 @@ class RunRecord(BaseModel):
     plan: Plan
     estimate: Estimate
     measured: Peaks | None = None
+    ds_file_values: dict[str, Any]  # those of the --ds file that go to DeepSpeed as they are
     deepspeed_config: dict[str, Any]
     versions: dict[str, str | None]
+
+    @property
+    def is_exported(self) -> bool:
+        return self.exported_step == self.schedule.num_steps
 
 
 def installed_versions() -> dict[str, str | None]:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ds_finetune.runs.folder import LineReader, RunFolder
+from ds_finetune.runs.files import read_lines
+from ds_finetune.runs.folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +18,11 @@ class RunResult:
 
 
 def read_result(folder: RunFolder) -> RunResult:
-    lines = LineReader(folder.metrics_file).new_lines()
+    lines = read_lines(folder.metrics_file)
     eval_losses = [line["eval_loss"] for line in lines if "eval_loss" in line] or [None]
     return RunResult(
         output_dir=folder.path,
-        num_steps=lines[-1]["step"],
+        num_steps=folder.read().schedule.num_steps,
         initial_eval_loss=eval_losses[0],
         final_eval_loss=eval_losses[-1],
     )

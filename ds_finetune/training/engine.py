@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -21,11 +22,12 @@ from ds_finetune.data.packing import MicroBatch, Rows
 from ds_finetune.planning.plan import Plan
 from ds_finetune.training.model import PackedLanguageModel
 from ds_finetune.training.ranks import Ranks
-from ds_finetune.training.shards import ShardedWeights
+from ds_finetune.training.shards import ShardedState
+from ds_finetune.training.tensor_files import DTYPES
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # Enough to halve the largest usual loss scale, 2^32, down to 1.
 MAX_ATTEMPTS = 40
+SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Engine:
         ds_config: dict[str, Any],
         ranks: Ranks,
     ) -> None:
-        """The weights start out undefined. Fill them through `weights`."""
+        """The weights start out undefined. Fill them through `state`."""
         self._settings = settings
         self._plan = plan
         self._ranks = ranks
@@ -73,8 +75,18 @@ class Engine:
             deepspeed.zero.register_external_parameter(self.model, self.model.gpt2.lm_head.weight)
         optimizer = _adamw(self.model, settings)
         self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=ds_config)
-        optimizer.state.clear()  # stage 0 in 16 bits has taken an empty step, which would upset Adam's bias correction
-        self.weights = ShardedWeights(self.model.gpt2, self._deepspeed.optimizer, plan.zero_stage, ranks)
+        self.state = ShardedState(self.model.gpt2, self._deepspeed.optimizer, optimizer, plan.zero_stage, ranks)
+        self.on_progress: Callable[[], None] = lambda: None
+
+    @property
+    def loss_scaler_state(self) -> dict[str, float] | None:
+        """Only a dynamic scale has one. It is dropped where another precision or a fixed scale takes over."""
+        return {name: getattr(self._scaler, name) for name in SCALER_STATE} if self._scaler.dynamic else None
+
+    @loss_scaler_state.setter
+    def loss_scaler_state(self, state: dict[str, float] | None) -> None:
+        if state and self._scaler.dynamic:
+            vars(self._scaler).update({name: state[name] for name in SCALER_STATE})
 
     def update(self, batch: Batch, step: int, learning_rate: float) -> Update:
         """One update. If its fp16 gradients overflow, the same rows are tried again with a lower scale."""
@@ -164,6 +176,7 @@ class Engine:
         return float(norm)
 
     def _own_share(self, batch: Batch, index: int, num_rounds: int) -> MicroBatch:
+        self.on_progress()
         return batch.share(index * self._ranks.count + self._ranks.rank, num_rounds * self._ranks.count)
 
     def _tensors(self, micro_batch: MicroBatch) -> dict[str, Tensor]:

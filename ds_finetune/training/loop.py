@@ -1,49 +1,88 @@
 """The training loop."""
 
+import math
 from dataclasses import asdict
-from typing import Any
 
 from ds_finetune.data.batches import Batches
 from ds_finetune.data.dataset import Dataset
-from ds_finetune.runs.folder import RunFolder, append_line
+from ds_finetune.runs.files import read_lines
+from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.record import RunRecord
+from ds_finetune.training.control import Control
 from ds_finetune.training.engine import Engine
-from ds_finetune.training.health import Health
+from ds_finetune.training.health import Diverged, Health
 from ds_finetune.training.ranks import Ranks
+from ds_finetune.training.reporter import Reporter
+from ds_finetune.training.saving import Saver
 
 
-class Reporter:
-    """Writes to the run folder on the first rank, and does nothing on the others."""
+class Loop:
+    def __init__(self, engine: Engine, dataset: Dataset, folder: RunFolder, record: RunRecord, ranks: Ranks) -> None:
+        self._engine = engine
+        self._held_out = dataset.held_out
+        self._batches = Batches(dataset.training, record.settings.global_batch_size, record.settings.seed)
+        self._folder = folder
+        self._record = record
+        self._ranks = ranks
+        self._reporter = Reporter(folder, ranks)
+        self._saver = Saver(engine, folder, record, ranks, self._reporter)
+        self._health = Health(record.plan.precision, record.schedule.num_steps, record.start.step)
+        lines = ranks.share(read_lines(folder.metrics_file) if ranks.is_first else None)[0] if record.start.step else []
+        self._eval_losses: dict[int, float] = {
+            line["step"]: line["eval_loss"] for line in lines or [] if line.get("eval_loss") is not None
+        }
 
-    def __init__(self, folder: RunFolder, ranks: Ranks) -> None:
-        self._folder = folder if ranks.is_first else None
+    def run(self, control: Control) -> str | None:
+        """Returns why it stopped, or None if it reached the last step."""
+        try:
+            return self._run(control)
+        except Diverged as failure:
+            self._set_aside_checkpoint_of(failure.step)
+            raise
 
-    def activity(self, activity: str | None) -> None:
-        if self._folder:
-            self._folder.update(activity=activity)
+    def _run(self, control: Control) -> str | None:
+        schedule, first_step = self._record.schedule, self._record.start.step
+        if first_step in (0, schedule.num_steps) and first_step not in self._eval_losses:
+            with self._reporter.busy("Measuring the held-out loss"):
+                self._evaluate(first_step)
+        for step in range(first_step + 1, schedule.num_steps + 1):
+            orders = control.agreed(self._saver.last_time)
+            if orders.stop_reason or orders.is_time_to_save:
+                self._save(step - 1)
+            if orders.stop_reason:
+                return orders.stop_reason
+            if orders.peak_learning_rate != schedule.peak_learning_rate:
+                schedule = schedule.with_peak(orders.peak_learning_rate)
+                self._reporter.note("adjust", step, f"step {step}: the peak rate is now {orders.peak_learning_rate:g}")
 
-    def metrics(self, values: dict[str, Any]) -> None:
-        if self._folder:
-            append_line(self._folder.metrics_file, values)
+            update = self._engine.update(self._batches.at(step), step, schedule.learning_rate_at(step))
+            self._reporter.metrics(asdict(update))
+            self._health.check_update(update)
+            is_best = schedule.evaluates_at(step) and self._evaluate(step)
+            if is_best or step % (self._record.settings.save_every or schedule.num_steps) == 0:
+                self._save(step)
+        self._save(schedule.num_steps)
+        return None
 
+    def _evaluate(self, step: int) -> bool:
+        """Returns whether the held-out loss is the lowest since training began."""
+        if not len(self._held_out):
+            return False
+        best = min((loss for earlier, loss in self._eval_losses.items() if earlier > 0), default=math.inf)
+        loss = self._engine.evaluate(self._held_out)
+        self._reporter.metrics({"step": step, "eval_loss": loss, "eval_tokens": self._held_out.num_targets})
+        self._health.check_held_out_loss(step, loss)
+        if math.isfinite(loss):
+            self._eval_losses[step] = loss
+        return loss < best
 
-def run_updates(engine: Engine, dataset: Dataset, record: RunRecord, reporter: Reporter) -> None:
-    schedule = record.schedule
-    batches = Batches(dataset.training, record.settings.global_batch_size, record.settings.seed)
-    health = Health(record.plan.precision, schedule.num_steps)
+    def _save(self, step: int) -> None:
+        if not self._health.is_suspect:  # or it might push the last good checkpoint out
+            self._saver.save(step, self._eval_losses.get(step))
 
-    def evaluate(step: int) -> None:
-        if len(dataset.held_out):
-            loss = engine.evaluate(dataset.held_out)
-            reporter.metrics({"step": step, "eval_loss": loss, "eval_tokens": dataset.held_out.num_targets})
-            health.check_held_out_loss(step, loss)
-
-    reporter.activity("Measuring the held-out loss" if len(dataset.held_out) else None)
-    evaluate(0)
-    reporter.activity(None)
-    for step in range(1, schedule.num_steps + 1):
-        update = engine.update(batches.at(step), step, schedule.learning_rate_at(step))
-        reporter.metrics(asdict(update))
-        health.check_update(update)
-        if schedule.evaluates_at(step):
-            evaluate(step)
+    def _set_aside_checkpoint_of(self, step: int) -> None:
+        checkpoint = self._folder.checkpoints.at(step)
+        if self._ranks.is_first and checkpoint.path.exists():
+            path = self._folder.checkpoints.set_aside(checkpoint, "diverged")
+            self._reporter.note("warning", step, f"The weights of step {step} give no finite loss. They are in {path}.")
+        self._ranks.share(None)  # so that no rank's exit cuts that short

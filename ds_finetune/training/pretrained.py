@@ -6,28 +6,28 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from ds_finetune.errors import TrainingError
 from ds_finetune.runs.record import ModelRecord
 from ds_finetune.training.ranks import Ranks
-from ds_finetune.training.shards import ShardedWeights
+from ds_finetune.training.shards import ShardedState
+from ds_finetune.training.tensor_files import TensorReader
 
 TOKEN_MATRICES = ("transformer.wte.weight", "lm_head.weight")
 _DOWNLOAD_AGAIN = "Copy or download the model again."
 
 
-def load_pretrained(weights: ShardedWeights, model: ModelRecord, ranks: Ranks) -> None:
-    stored = _StoredWeights(model) if ranks.is_first else None
+def load_pretrained(weights: ShardedState, model: ModelRecord, paths: Sequence[Path], ranks: Ranks) -> None:
+    stored = _StoredWeights(model, paths) if ranks.is_first else None
     for name, shape in weights.shapes.items():
         weights.set(name, stored.read(name, shape) if stored else None)
 
 
 class _StoredWeights:
-    def __init__(self, model: ModelRecord) -> None:
+    def __init__(self, model: ModelRecord, paths: Sequence[Path]) -> None:
         self._model = model
-        self._readers = _open_all(model.weight_files)
+        self._readers = _open_all(paths)
 
     def read(self, name: str, shape: torch.Size) -> Tensor:
         # The original GPT-2 files lack the prefix, and some keep a tied weight under the head's name alone.
@@ -55,8 +55,8 @@ def _open_all(paths: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
     for path in paths:
         try:
             if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    readers |= {key: partial(_read_safetensor, path, key) for key in file.keys()}  # noqa: SIM118
+                stored = TensorReader([path])
+                readers |= {key: partial(stored.read, key) for key in stored.shapes}
             else:
                 readers |= _open_pickle(path)
         except Exception as error:  # the two formats fail in a dozen ways
@@ -64,13 +64,6 @@ def _open_all(paths: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
                 f"{path} is damaged or is not a file of weights: {str(error).splitlines()[0]}\n{_DOWNLOAD_AGAIN}"
             ) from error
     return readers
-
-
-def _read_safetensor(path: Path, key: str) -> Tensor:
-    # Opened for each tensor, so that the pages read so far do not stay mapped.
-    with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(key)
-    return tensor
 
 
 def _open_pickle(path: Path) -> dict[str, Callable[[], Tensor]]:

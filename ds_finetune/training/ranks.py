@@ -3,18 +3,20 @@
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ds_finetune.config import RunConfig
 from ds_finetune.errors import TrainingError
 from ds_finetune.planning.memory.overheads import outside_gpu_allocator
 from ds_finetune.planning.memory.terms import total
 from ds_finetune.planning.plan import Plan
 
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+# Ranks do not finish their imports at the same moment.
+LEAST_TIMEOUT_MINUTES = 0.5
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,15 @@ class Ranks:
     device: torch.device
 
     @classmethod
-    def join(cls, plan: Plan, store: dist.Store | None = None, gpu_cap_bytes: int | None = None) -> Self:
+    def join(cls, plan: Plan, settings: RunConfig, store: dist.Store | None = None) -> Self:
         """Forms the process group from the launcher's environment, unless this process is in one already."""
         device = torch.device("cpu")
         if plan.device == "cuda":
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             _check_cuda(plan, device)
             torch.cuda.set_device(device)
-            if gpu_cap_bytes:
-                tensors_bytes = max(0, gpu_cap_bytes - total(outside_gpu_allocator(plan)))
+            if settings.gpu_memory:
+                tensors_bytes = max(0, settings.gpu_memory - total(outside_gpu_allocator(plan)))
                 share = tensors_bytes / torch.cuda.get_device_properties(device).total_memory
                 torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
         if not dist.is_initialized():
@@ -41,7 +43,7 @@ class Ranks:
                 store=store,
                 rank=int(os.environ["RANK"]),
                 world_size=int(os.environ["WORLD_SIZE"]),
-                timeout=COLLECTIVE_TIMEOUT,
+                timeout=timedelta(minutes=max(settings.stall_minutes, LEAST_TIMEOUT_MINUTES)),
             )
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
@@ -59,6 +61,12 @@ class Ranks:
         table[self.rank] = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(table)
         return table.tolist()
+
+    def share(self, value: object) -> list[Any]:
+        """Every rank's small value, by rank."""
+        values = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
 
     def broadcast(self, tensor: Tensor | None, shape: torch.Size) -> Tensor:
         """The first rank's fp32 tensor, on every rank's device."""

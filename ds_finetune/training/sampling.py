@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ds_finetune.runs.folder import RunFolder, append_line
+from ds_finetune.runs.files import append_line
+from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.record import RunRecord
 
 MAX_NEW_TOKENS = 60

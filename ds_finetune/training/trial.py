@@ -23,8 +23,8 @@ def run_trial(
         engine = Engine(trial.model, settings, plan, trial.deepspeed_config, ranks)
     try:
         with phase("loading"):
-            for name, shape in engine.weights.shapes.items():
-                engine.weights.set(name, _initial_value(name, shape) if ranks.is_first else None)
+            for name, shape in engine.state.shapes.items():
+                engine.state.set(name, _initial_value(name, shape) if ranks.is_first else None)
         batches = Batches(_random_rows(trial, settings.global_batch_size), settings.global_batch_size, settings.seed)
         with phase("updates"):
             steps = range(1, trial.num_updates + 1)
@@ -32,8 +32,8 @@ def run_trial(
         with phase("evaluation"):
             engine.evaluate(_random_rows(trial, plan.micro_batch_size * ranks.count))
         with phase("export"):
-            for name in engine.weights.shapes:
-                engine.weights.get(name)
+            for name in engine.state.shapes:
+                engine.state.get(name)
     finally:
         engine.close()
     return updates

@@ -18,7 +18,7 @@ def measure(trial: Trial) -> TrialResult:
     configure_host(trial.plan)
     from ds_finetune.training.trial import run_trial  # only now, so that DeepSpeed finds its environment set
 
-    ranks = Ranks.join(trial.plan, gpu_cap_bytes=trial.settings.gpu_memory)
+    ranks = Ranks.join(trial.plan, trial.settings)
     updates = run_trial(trial, ranks)
     seconds = statistics.median(update.seconds for update in updates[1:])
     return TrialResult(

@@ -40,4 +40,4 @@ def walk(job: Job, states: States, passes: Passes) -> Iterator[Moment]:
     yield moment("backward", backward, in_layers, *other_copies, {"activations": passes.checkpoint_bytes})
     yield moment("backward", states.reducing_last)
     yield moment("update", states.update, host=states.host_update)
-    yield moment("export", states.whole_tensor)
+    yield moment("a save", states.whole_tensor)

@@ -58,7 +58,7 @@ def _unsharded(job: Job) -> States:
         gradient_bytes_per_layer=0 if job.accumulates else value_bytes * layout.num_per_layer,
         reducing_last=added(gradients, flat_copy),
         update=added(gradients, scratch),
-        whole_tensor=_whole_tensor(job, num_copies=1),
+        whole_tensor=_whole_tensors(job),
     )
 
 
@@ -89,7 +89,7 @@ def _flat_on_device(job: Job, own: Slice) -> States:
         reducing_layer=_bucket_copy(job),
         reducing_last=added(backward, _embedding_gradient(job), largest([embedding_copy, _bucket_copy(job)])),
         update=update,
-        whole_tensor=_whole_tensor(job, num_copies=1),
+        whole_tensor=_whole_tensors(job),
     )
 
 
@@ -118,7 +118,7 @@ def _flat_offloaded(job: Job, own: Slice) -> States:
         backward=_buckets(job),
         reducing_layer=largest([_bucket_copy(job), _norm_copy(layout.largest_in_layer)]),
         reducing_last=added(_buckets(job), _embedding_gradient(job), copies),
-        whole_tensor=_whole_tensor(job, num_copies=1),
+        whole_tensor=_whole_tensors(job),
     )
 
 
@@ -136,7 +136,7 @@ def _with_whole_gradients(
         gradient_bytes_per_layer=0 if job.accumulates else job.value_bytes * job.layout.num_per_layer,
         reducing_last=added(whole, reducing),
         update=update,
-        whole_tensor=_whole_tensor(job, num_copies=1),
+        whole_tensor=_whole_tensors(job),
     )
 
 
@@ -190,10 +190,10 @@ def _sharded_weights(job: Job) -> States:
         head=head,
         backward=layers,
         reducing_layer=_bucket_copy(job),
-        reducing_last=added(head, _embedding_gradient(job), interleaved),
+        reducing_last=added(_embedding_gradient(job), interleaved),
         update=update,
         host_update=host_update,
-        whole_tensor=_whole_tensor(job, num_copies=2),
+        whole_tensor=_whole_tensors(job),
     )
 
 
@@ -204,7 +204,7 @@ def _building(job: Job) -> Moment:
 
 def _sharding(job: Job, shards: Terms) -> Moment:
     """Under stage 3, each layer is made whole and then sharded. The shards are joined into one buffer on the host."""
-    whole = {"whole_tensor": job.value_bytes * job.layout.largest}
+    whole = {"whole_tensors": job.value_bytes * job.layout.largest}
     if job.plan.offload == "all":
         return Moment("start-up", whole, added(shards, shards))
     return Moment("start-up", added(shards, whole), shards)
@@ -236,8 +236,9 @@ def _norm_copy(num_elements: int) -> Terms:
     return {"fp64_norm_copy": FP64_BYTES * num_elements}
 
 
-def _whole_tensor(job: Job, num_copies: int) -> Terms:
-    return {"whole_tensor": num_copies * FP32_BYTES * job.layout.largest}
+def _whole_tensors(job: Job) -> Terms:
+    """One that is being gathered or sent, beside one that is being written or cut into shards."""
+    return {"whole_tensors": 2 * FP32_BYTES * job.layout.largest}
 
 
 def _pinnable(job: Job, name: str, element_bytes: int, buffer_sizes: Iterable[int]) -> Terms:

@@ -1,0 +1,1 @@
+"""A copy of the run folder somewhere that outlives the machine."""

@@ -1,6 +1,7 @@
 """Checks ds-finetune on one CUDA card, without a network or an installed copy of the package.
 
-First parity with the fp64 reference in fp16 and bf16. Then, with the estimator's predictions beside CUDA's counters:
+First parity with the fp64 reference in fp16 and bf16, and recovery from running out of memory under a cap.
+Then, with the estimator's predictions beside CUDA's counters:
 the 774M and 1.5B shapes under ZeRO-2 and ZeRO-3 with offload; the planner's choice under caps of 6, 11 and 16 GiB;
 and its choice for one rank of 2, 4 and 8. The 1.5B shape needs about 40 GiB of host memory.
 """
@@ -19,9 +20,13 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
+import ds_finetune  # noqa: E402
 from benchmarks import parity, trials  # noqa: E402
+from benchmarks.synthetic import write_random_model  # noqa: E402
 from ds_finetune.planning.gpus import detect_gpus  # noqa: E402
 from ds_finetune.planning.host import usable_cores  # noqa: E402
+from ds_finetune.runs.files import read_lines  # noqa: E402
+from ds_finetune.runs.folder import RunFolder  # noqa: E402
 from ds_finetune.runs.record import installed_versions  # noqa: E402
 
 Checks = dict[str, Callable[[], dict]]
@@ -30,6 +35,27 @@ Checks = dict[str, Callable[[], dict]]
 def check_parity(scratch: Path, precisions: list[str]) -> dict:
     cases = parity.measure(scratch, [1], precisions)
     return {"passed": all(case["passed"] for case in cases), "cases": cases}
+
+
+def check_recovery(scratch: Path, is_tiny: bool) -> dict:
+    """Trains with a micro-batch that cannot fit under the cap. On the CPU no cap is enforced, so nothing fails."""
+    (scratch / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 500)
+    config = ds_finetune.RunConfig(
+        model=write_random_model(scratch / "base", "tiny" if is_tiny else "124M"),
+        train_file=scratch / "text.txt",
+        output_dir=scratch / "recovery",
+        cache_dir=scratch / "cache",
+        gpus=1,
+        gpu_memory="5GiB",
+        ignore_estimate=True,
+        max_steps=2,
+        global_batch_size=16,
+        micro_batch_size=16,
+        activation_checkpointing="none",
+    )
+    folder = RunFolder(ds_finetune.train(config).output_dir)
+    restarts = [event["message"] for event in read_lines(folder.events_file) if event["kind"] == "restart"]
+    return {"passed": is_tiny or any("out of memory" in message for message in restarts), "restarts": restarts}
 
 
 def timed_checks(is_tiny: bool) -> Checks:
@@ -81,6 +107,7 @@ def main() -> int:
     report = {"device": gpu.name if gpu else "CPU", "num_cores": usable_cores(), "versions": installed_versions()}
     with tempfile.TemporaryDirectory() as scratch:
         checks = {"parity": partial(check_parity, Path(scratch), precisions)}
+        checks["recovery"] = partial(check_recovery, Path(scratch), options.tiny)
         for name, check in (checks | timed_checks(options.tiny) | memory_checks(options.tiny)).items():
             if options.only in name:
                 result = results[name] = attempt(check)

@@ -2,7 +2,7 @@
 
     python -m benchmarks.host_memory [CASE ...]
 
-The 774M case needs 22 GiB of RAM. Run it on an idle machine.
+The 774M case needs 22 GiB of RAM and 35 GiB of disk, and is also resumed. Run it on an idle machine.
 """
 
 import json
@@ -71,6 +71,15 @@ def measure(command: list[str], run_folder: Path) -> dict:
     }
 
 
+def is_within_limits(result: dict) -> bool:
+    """Saving, resuming and exporting may each add a tenth to the peak of the updates."""
+    return (
+        result["peak_gib"] <= min(LIMIT_GIB, 1.1 * result["peak_gib_by_activity"]["Training"])
+        and 0 <= result["error"] <= ERROR_LIMIT
+        and ("resumed" not in result or is_within_limits(result["resumed"]))
+    )
+
+
 def run_case(name: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         scratch, shape = Path(folder), name.partition("-")[0]
@@ -82,13 +91,16 @@ def run_case(name: str) -> dict:
             *(*CASES[name], "--model", scratch / "model", "--train-file", scratch / "text.txt", "--max-steps", 3),
             *("--cache-dir", scratch / "cache", "--output-dir", scratch / "run"),
         ]
-        return measure([str(part) for part in command], scratch / "run")
+        result = measure([str(part) for part in command], scratch / "run")
+        if name == "774M":
+            result["resumed"] = measure([*map(str, command), "--max-steps=4"], scratch / "run")
+        return result
 
 
 def main() -> int:
     results = {name: run_case(name) for name in sys.argv[1:] or CASES}
     print(json.dumps(results, indent=2))
-    return not all(each["peak_gib"] <= LIMIT_GIB and 0 <= each["error"] <= ERROR_LIMIT for each in results.values())
+    return not all(map(is_within_limits, results.values()))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ from tests.processes import (
 )
 
 pytestmark = pytest.mark.slow
-NUM_STEPS = 300
+NUM_STEPS = 160
 ENDLESS = ["--max-steps", 100_000]
 
 

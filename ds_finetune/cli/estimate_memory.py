@@ -191,5 +191,5 @@ def _command(finding: Finding, given: RunConfig) -> str:
     flags += [] if given.train_file or given.dataset else ["--train-file FILE"]
     flags += given_flags(given, leave_out=NOT_REPEATED) + plan.flags
     if plan.num_nodes > 1:
-        return verdict.wrapped_command(f"ds-finetune slurm --nodes {plan.num_nodes}", flags)
+        return verdict.wrapped_command(f"torchrun --nnodes {plan.num_nodes} ... launch/train.py", flags)
     return verdict.wrapped_command("ds-finetune train", flags)

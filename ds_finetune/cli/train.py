@@ -95,5 +95,5 @@ def _check_and_train(
 def _detach(command: list[str], path: Path, *, as_json: bool) -> None:
     log_file = detach([*command, f"--output-dir={path}"], path)
     folder = shlex.quote(str(path))
-    said = f"The run goes on in the background.\n  ds-finetune status {folder} --follow\n  ds-finetune stop {folder}"
+    said = f"The run goes on in the background.\n  tail -f {shlex.quote(str(log_file))}\n  ds-finetune stop {folder}"
     print(json.dumps({"output_dir": str(path), "log": str(log_file)}) if as_json else printable(said))

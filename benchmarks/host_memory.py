@@ -27,6 +27,7 @@ CASES = {
     "124M": [*OUR_LAUNCHER, "--block-size", 512, "--global-batch-size", 2],
     "124M-zero2": [*DEEPSPEED, "--ds", ROOT / "ds_configs/zero2.json", "--block-size", 128, "--global-batch-size", 4],
     "355M": [*OUR_LAUNCHER, "--gpus", 2, "--zero-stage", 2, "--block-size", 64, "--global-batch-size", 2],
+    "1.5B-lora": [*OUR_LAUNCHER, "--lora-rank", 16, "--block-size", 128, "--global-batch-size", 1],
     "774M": [*DEEPSPEED, "--ds", ROOT / "ds_configs/zero3.json", "--block-size", 64, "--global-batch-size", 2],
 }
 

@@ -1,5 +1,6 @@
 """Models with random weights, for measurements and tests that need no download."""
 
+import itertools
 from pathlib import Path
 
 import torch
@@ -33,7 +34,18 @@ def byte_tokenizer() -> Tokenizer:
     return tokenizer
 
 
-def write_random_model(folder: Path, shape: str, **changes) -> Path:
+def protein_tokenizer() -> Tokenizer:
+    """As ProtGPT2's is, in small: the bytes, the end token, and every pair of residues."""
+    pairs = list(itertools.product("ACDEFGHIKLMNPQRSTVWY", repeat=2))
+    vocabulary = byte_tokenizer().get_vocab() | {a + b: END_ID + 1 + index for index, (a, b) in enumerate(pairs)}
+    tokenizer = byte_tokenizer()
+    tokenizer.model = models.BPE(vocabulary, pairs)
+    return tokenizer
+
+
+def write_random_model(folder: Path, shape: str, tokenizer: Tokenizer | None = None, **changes) -> Path:
+    if tokenizer:
+        changes["vocab_size"] = tokenizer.get_vocab_size()
     torch.manual_seed(0)
     model = GPT2LMHeadModel(gpt2_config(shape, **changes))
     with torch.no_grad():
@@ -42,5 +54,5 @@ def write_random_model(folder: Path, shape: str, **changes) -> Path:
             if parameter.dim() == 1:
                 parameter += 0.02 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
     return folder

@@ -18,6 +18,7 @@ from benchmarks.parity import SHARDINGS
 from benchmarks.synthetic import gpt2_config
 from ds_finetune import RunConfig
 from ds_finetune.models.shape import ModelShape
+from ds_finetune.models.tuning import Tuning
 from ds_finetune.planning.ds_config import deepspeed_config
 from ds_finetune.planning.memory.activations import our_passes
 from ds_finetune.planning.memory.job import Job
@@ -43,6 +44,7 @@ class Setting:
     block_size: int
     accumulation: int
     checkpointed_layers: int
+    tuning: tuple[tuple[str, int], ...] = ()  # settings
 
     def trial(self) -> Trial:
         model = gpt2_config(self.shape).to_dict()
@@ -51,7 +53,9 @@ class Setting:
         plan = Plan(**fields, device_name="traced", pin_memory=True, gradient_accumulation_steps=self.accumulation)
         return Trial(
             model=model,
-            settings=RunConfig(global_batch_size=self.num_ranks * self.micro_batch_size * self.accumulation),
+            settings=RunConfig(
+                global_batch_size=self.num_ranks * self.micro_batch_size * self.accumulation, **dict(self.tuning)
+            ),
             block_size=self.block_size,
             plan=plan,
             deepspeed_config=deepspeed_config(plan, ModelShape.from_config(model), 1.0, {}),
@@ -95,11 +99,26 @@ LARGE = [
     Setting("1.5B", "cuda", 3, "optimizer", "fp16", 4, 1, 1024, 1, 48),
     Setting("1.5B", "cuda", 3, "all", "bf16", 8, 2, 1024, 1, 48),
 ]
-GRID = [*QUICK, *drawn_settings(["small"] * 4 + ["82M", "124M"], seed=2), *LARGE]
+LORA, FROZEN = (("lora_rank", 8),), (("freeze_layers", 4),)
+PARTIAL = [
+    Setting("small", "cuda", 0, "none", "fp16", 1, 2, 1024, 2, 0, LORA),
+    Setting("small", "cuda", 2, "optimizer", "bf16", 2, 4, 1024, 1, 6, LORA),
+    Setting("82M", "cuda", 3, "none", "fp16", 2, 1, 512, 1, 3, LORA),
+    Setting("small", "cpu", 1, "none", "fp32", 1, 1, 512, 2, 0, LORA),
+    Setting("small", "cuda", 2, "none", "fp16", 2, 2, 1024, 1, 2, FROZEN),
+    Setting("small", "cuda", 3, "optimizer", "bf16", 2, 2, 1024, 1, 0, (*FROZEN, ("freeze_embeddings", True))),
+]
+GRID = [*QUICK, *PARTIAL, *drawn_settings(["small"] * 4 + ["82M", "124M"], seed=2), *LARGE]
 
 
 def job_of(trial: Trial) -> Job:
-    return Job(trial.shape, trial.block_size, trial.plan, trial.deepspeed_config["zero_optimization"])
+    return Job(
+        trial.shape,
+        trial.block_size,
+        trial.plan,
+        trial.deepspeed_config["zero_optimization"],
+        tuning=Tuning.of(trial.settings, trial.shape),
+    )
 
 
 def traces(setting: Setting) -> list[Trace]:

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
-from benchmarks.synthetic import write_random_model
+from benchmarks.synthetic import protein_tokenizer, write_random_model
 from ds_finetune import InputError
 from ds_finetune.cli.main import main
 from ds_finetune.models.base import Pretrained
@@ -35,6 +35,11 @@ def _in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_random_model(tmp_path_factory.mktemp("tiny"), "tiny")
+
+
+@pytest.fixture(scope="session")
+def protein_model(tmp_path_factory):
+    return write_random_model(tmp_path_factory.mktemp("proteins"), "tiny", protein_tokenizer())
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,8 @@ import torch
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Model
 
 from benchmarks.one_launch import work_through
-from ds_finetune.training import pretrained, run
+from ds_finetune.training import run
+from ds_finetune.weights.pretrained import PretrainedWeights
 
 seen = {}
 
@@ -43,7 +44,7 @@ def note_whole_parameters(model):
 if __name__ == "__main__":
     spy(GPT2MLP, "forward", lambda mlp, *_: count("training_layer_calls") if mlp.training else None)
     spy(GPT2Model, "post_init", note_whole_parameters)
-    spy(pretrained._StoredWeights, "read", lambda *_: count("tensors_read"))
+    spy(PretrainedWeights, "read", lambda *_: count("tensors_read"))
     spy(run, "reload_checked", lambda *_: seen.update(bytes_at_reload=live_tensor_bytes() - bytes_before))
     spy(deepspeed, "initialize", lambda config, **_: seen.update(deepspeed_config=config))
     for path in sys.argv[1:]:

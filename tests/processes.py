@@ -1,5 +1,6 @@
 """Runs as processes of their own, and ways to watch them."""
 
+import shutil
 import socket
 import subprocess
 import sys
@@ -79,3 +80,21 @@ def is_same_run(folder, other):
 
 def events(kind, folder=RUN):
     return [event for event in read_lines(folder.events_file) if event["kind"] == kind]
+
+
+def cut_back(source, target, step):
+    """As a kill soon after `step` leaves it: later metrics, a torn line and half a checkpoint."""
+    folder = RunFolder(Path(shutil.copytree(source.path, target)))
+    for checkpoint in folder.checkpoints.all():
+        if checkpoint.step > step:
+            shutil.rmtree(checkpoint.path)
+    (folder.path / "model.safetensors").unlink(missing_ok=True)
+    folder.checkpoints.staging_folder("half").mkdir(exist_ok=True)
+    with folder.metrics_file.open("a") as file:
+        file.write('{"step": 11, "lo')
+    folder.change(lambda record: record.model_copy(update={"state": "running", "exported_step": None}))
+    return folder
+
+
+def column(run, key):
+    return [line[key] for line in learned(run) if key in line]

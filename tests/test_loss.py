@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ds_finetune.training.loss import CHUNK_POSITIONS, summed_cross_entropy
+from ds_finetune.weights.loss import CHUNK_POSITIONS, ChangedRow, summed_cross_entropy
 
 GPT2_VOCABULARY = 50257
 
@@ -85,3 +85,15 @@ def test_no_tensor_holds_more_than_one_chunk_of_logits():
     with Recording():
         summed_cross_entropy(hidden, head, target_ids, 1.0).backward()
     assert max(sizes) == CHUNK_POSITIONS * 1000
+
+
+def test_a_changed_row_of_a_frozen_head_gets_autograds_gradients():
+    torch.manual_seed(0)
+    hidden, change = torch.randn(300, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    head, target_ids = torch.randn(20, 8), torch.randint(20, (300,))
+    ours = summed_cross_entropy(hidden, head, target_ids, 1.0, ChangedRow(19, change))
+    stock = torch.nn.functional.cross_entropy(
+        hidden @ torch.cat([head[:19], head[19:] + change]).T, target_ids, reduction="sum"
+    )
+    found, expected = ((loss, *torch.autograd.grad(loss, (hidden, change))) for loss in (ours, stock))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

@@ -11,12 +11,13 @@ from benchmarks.synthetic import gpt2_config
 from ds_finetune.data.packing import Rows
 from ds_finetune.data.spans import SPAN_DTYPE
 from ds_finetune.models.shape import ModelShape
+from ds_finetune.models.tuning import Tuning
 from ds_finetune.training.model import PackedLanguageModel
 
 
 def packed_model(folder, num_checkpointed_layers=0):
     stock = GPT2LMHeadModel.from_pretrained(folder)
-    model = PackedLanguageModel(stock.config.to_dict(), 0.0, num_checkpointed_layers)
+    model = PackedLanguageModel(stock.config.to_dict(), Tuning(), 0.0, num_checkpointed_layers)
     model.gpt2.load_state_dict(stock.state_dict())
     return model
 

@@ -20,7 +20,7 @@ def spans_and_targets(documents):
         stop = start + num_given + num_trained
         span["start"], span["first_trained"], span["stop"] = start, start + num_given - 1, stop - 1
         targets += range(start + num_given, stop)
-        start = stop
+        span["hash"], start = start, stop
     return spans, targets
 
 

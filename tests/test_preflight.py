@@ -50,7 +50,7 @@ def test_all_faults_come_at_once_and_nothing_is_created(cli, tiny_model):
         (["--activation-checkpointing", "some"], ["none, all or a number"]),
         (["--encoding", "klingon"], ["known encoding"]),
         (["--max-steps"], ["--max-steps", "expected one argument"]),
-        (["other.txt"], ["'other.txt' belongs to no flag"]),
+        (["--seed", 1, "other.txt"], ["'other.txt' belongs to no flag"]),
         (["--config", "gone.toml"], ["gone.toml"]),
         (["--text-field", "a", "--prompt-field", "b"], ["Keep one kind"]),
     ],
@@ -194,3 +194,24 @@ def test_a_run_that_cannot_fit_is_refused_with_exit_3_unless_told_to_try(dry_run
 def test_another_machine_can_be_planned_for_but_not_trained_on(cli, dry_run, tiny_model, story):
     assert dry_run("--gpu", "t4").json["plan"]["precision"] == "fp16"
     assert cli("train", "--model", tiny_model, "--train-file", story, "--gpu", "t4").is_refusal("no GPU can be seen")
+
+
+def test_run_clms_flags_are_ours_by_other_names(cli, protein_model):
+    for name, sequence in (("training.txt", "MKIGV"), ("validation.txt", "MSNAS")):
+        Path(name).write_text(f"<|endoftext|>\n{sequence}\n")
+    from_protgpt2s_card = (
+        f"--model_name_or_path {protein_model} --train_file training.txt --validation_file validation.txt "
+        f"--tokenizer_name {protein_model} --do_train --do_eval --output_dir output --learning_rate 1e-06"
+    ).split()
+    outcome = cli("train", *from_protgpt2s_card, "--dry-run", "--json")
+    assert outcome.json["schedule"]["peak_learning_rate"] == 1e-6
+    assert "warning" not in outcome.err
+    assert "Trained   \n          MKIGV" in outcome.err
+    more = "--per_device_train_batch_size 2 --gradient_accumulation_steps=3 --gpus 2 --fp16 --bf16 False "
+    more += "--num_train_epochs 10 --warmup_ratio 0.5 --lr_scheduler_type cosine --max_steps -1 --logging_steps 5"
+    outcome = cli("train", *from_protgpt2s_card, *more.split(), "--dry-run", "--json")
+    plan, schedule = outcome.json["plan"], outcome.json["schedule"]
+    assert (plan["micro_batch_size"], plan["gradient_accumulation_steps"], plan["precision"]) == (2, 3, "fp16")
+    assert (schedule["num_steps"], schedule["num_warmup_steps"], schedule["decay"]) == (10, 5, "cosine")
+    assert "--logging_steps has no effect" in outcome.err
+    assert cli("train", *from_protgpt2s_card, "--tokenizer_name", "gpt2").is_refusal("not the model's own")

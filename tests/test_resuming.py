@@ -15,7 +15,7 @@ from ds_finetune import RunConfig
 from ds_finetune.launching import resume_rules
 from ds_finetune.runs.checkpoints import steps_to_drop
 from ds_finetune.runs.folder import RunFolder
-from tests.processes import events, is_same_run, learned
+from tests.processes import column, cut_back, events, is_same_run
 
 pytestmark = pytest.mark.slow
 FIXTURE = Path(__file__).with_name("fixtures") / "format_1"
@@ -28,20 +28,6 @@ SAME_PLANS = {
     "stage 3": {"zero_stage": 3, "offload": "all"},
     "stage 3, fp16": {"zero_stage": 3, "offload": "none", "precision": "fp16"},
 }
-
-
-def cut_back(source, target, step=STOP_STEP):
-    """As a kill soon after `step` leaves it: later metrics, a torn line and half a checkpoint."""
-    folder = RunFolder(Path(shutil.copytree(source.path, target)))
-    for checkpoint in folder.checkpoints.all():
-        if checkpoint.step > step:
-            shutil.rmtree(checkpoint.path)
-    (folder.path / "model.safetensors").unlink(missing_ok=True)
-    folder.checkpoints.staging_folder("half").mkdir(exist_ok=True)
-    with folder.metrics_file.open("a") as file:
-        file.write('{"step": 11, "lo')
-    folder.change(lambda record: record.model_copy(update={"state": "running", "exported_step": None}))
-    return folder
 
 
 def damage(checkpoint):
@@ -93,11 +79,7 @@ def runs(tmp_path_factory, tiny_model, story):
 
 @pytest.fixture
 def stopped(runs):
-    return cut_back(runs["stage 2"], "stopped")
-
-
-def column(run, key):
-    return [line[key] for line in learned(run) if key in line]
+    return cut_back(runs["stage 2"], "stopped", STOP_STEP)
 
 
 @pytest.mark.parametrize("name", SAME_PLANS)

@@ -16,7 +16,8 @@ from benchmarks.parity import TOLERANCES, Problem
 from benchmarks.synthetic import END_ID, byte_tokenizer, write_random_model
 from ds_finetune import TrainingError
 from ds_finetune.runs.files import read_lines
-from ds_finetune.training.export import reload_checked
+from ds_finetune.weights.export import reload_checked
+from tests.processes import column
 
 ZERO2, ZERO3 = (ROOT / "ds_configs" / name for name in ("zero2.json", "zero3.json"))
 ANSWERS = {"Sky?": "Blue.", "Grass?": "Green.", "Snow?": "White, mostly."}
@@ -96,10 +97,6 @@ def runs(problem, story):
     }
     configs = [problem.config(f"run of {name}", gpus=2, **changes) for name, changes in cases.items()]
     return dict(zip(cases, run_all(configs, "tests.probed_ranks"), strict=True))
-
-
-def column(run, key):
-    return [line[key] for line in read_lines(run.metrics_file) if key in line]
 
 
 def probe(run, rank=0):

@@ -112,7 +112,7 @@ def _count_steps(config: RunConfig) -> int | None:
     from ds_finetune.launching.new_run import check_data
 
     faults = Faults()
-    _, data = check_data(config, faults)
+    _, data = check_data(config, faults, make_console(sys.stderr))
     faults.raise_if_any()
     assert data
     return Schedule.of(config, steps_per_epoch(data.summary.training.num_rows, config.global_batch_size), 0).num_steps

@@ -28,7 +28,7 @@ def run(arguments: Sequence[str]) -> None:
                 f"{target.path} already holds other files.\nChoose another folder, or pass --overwrite-output-dir."
             )
     faults.raise_if_any()
-    from ds_finetune.training.checkpoint_export import SoundCheckpoint  # late, because it imports torch
+    from ds_finetune.weights.checkpoint_export import SoundCheckpoint  # late, because it imports torch
 
     checkpoint = SoundCheckpoint.open(options.checkpoint, best=options.best)
     checkpoint.export(target, config.precision or "fp32")

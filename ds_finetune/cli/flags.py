@@ -1,18 +1,23 @@
 """Flags made from the settings' fields. argparse only splits them; pydantic checks them, all at once."""
 
 import argparse
+import sys
 import tomllib
 from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from ds_finetune import config
+from ds_finetune.cli.run_clm import Translation
 from ds_finetune.config import RunConfig, flag
 from ds_finetune.errors import Faults, InputError, did_you_mean
+from ds_finetune.runs.console import make_console, print_warnings
 from ds_finetune.runs.verdict import quoted_flag
+
+Settings = TypeVar("Settings", bound=BaseModel)
 
 RUN_SECTIONS = (
     config.ModelSettings,
@@ -25,10 +30,10 @@ RUN_SECTIONS = (
 _PLACEHOLDERS = {
     "FILE": ("train_file", "validation_file", "ds"),
     "DIR": ("output_dir", "cache_dir"),
-    "NAME": ("model", "dataset", "text_field", "prompt_field", "response_field", "encoding", "gpu"),
+    "NAME": ("model", "dataset", "dataset_config", "text_field", "prompt_field", "response_field", "encoding", "gpu"),
     "URL": ("remote",),
     "SIZE": ("gpu_memory", "host_memory"),
-    "TEXT": ("separator",),
+    "TEXT": ("separator", "sample_prompt"),
     "none|all|N": ("activation_checkpointing",),
 }
 
@@ -39,7 +44,9 @@ class Parser(argparse.ArgumentParser):
     ) -> None:
         super().__init__(prog, usage=f"%(prog)s {usage}", description=description, allow_abbrev=False)
         self._field_names = [name for section in sections for name in section.model_fields]
-        if sections:
+        self._translation = Translation()
+        self._takes_run_clm_flags = config.DataSettings in sections
+        if self._takes_run_clm_flags:
             self.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings; flags win")
         self.add_argument("--json", action="store_true", help="print the result as one JSON object")
         for section in sections:
@@ -61,16 +68,24 @@ class Parser(argparse.ArgumentParser):
         return self.settings(parsed, faults), parsed
 
     def parse(self, arguments: Sequence[str], faults: Faults) -> argparse.Namespace:
+        if self._takes_run_clm_flags:
+            self._translation = Translation.of(arguments)
+            arguments = self._translation.arguments
+            print_warnings(make_console(sys.stderr), self._translation.warnings)
         parsed, unknown = self.parse_known_args(arguments)
         self._report_unknown(unknown, faults)
         return parsed
 
     def settings(self, parsed: argparse.Namespace, faults: Faults) -> RunConfig:
+        return self._translation.applied_to(self.validated(RunConfig, parsed, faults), faults)
+
+    def validated(self, kind: type[Settings], parsed: argparse.Namespace, faults: Faults) -> Settings:
         """Settings with a fault are left out, so that the other checks can go on."""
-        from_flags = {name: value for name, value in vars(parsed).items() if name in self._field_names}
+        names = kind.model_fields.keys() & self._field_names
+        from_flags = {name: value for name, value in vars(parsed).items() if name in names}
         values = (_read_toml(parsed.config, faults) if getattr(parsed, "config", None) else {}) | from_flags
         try:
-            return RunConfig.model_validate(values)
+            return kind.model_validate(values)
         except ValidationError as error:
             for detail in error.errors():
                 name = str(detail["loc"][0])
@@ -78,9 +93,9 @@ class Parser(argparse.ArgumentParser):
                     place = flag(name) if name in from_flags else f"{parsed.config}: {name}"
                     expected = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
                     expected = expected.split(", unable to parse")[0].replace("String should", "should")
-                    meaning = RunConfig.model_fields[name].description
+                    meaning = kind.model_fields[name].description
                     faults.add(f"{place} is {values.pop(name)!r}, but {expected}.\nIt takes: {meaning}.")
-        return RunConfig.model_validate(values)
+        return kind.model_validate(values)
 
     def _report_unknown(self, arguments: list[str], faults: Faults) -> None:
         known = [option for action in self._actions for option in action.option_strings]
@@ -91,7 +106,7 @@ class Parser(argparse.ArgumentParser):
                 advice = did_you_mean(name, known, otherwise=f"See {self.prog} --help.")
                 faults.add(f"There is no flag {name}.\n{advice}")
             elif not may_be_a_value:
-                faults.add(f"{argument!r} belongs to no flag.\nEach data file needs its own --train-file.")
+                faults.add(f"{argument!r} belongs to no flag.\nPut quotes around a value that holds spaces.")
             may_be_a_value = argument.startswith("--") and name == argument
 
 
@@ -117,8 +132,9 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     kinds = (field.annotation, *get_args(field.annotation))
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     placeholder = next((text for text, names in _PLACEHOLDERS.items() if name in names), None)
+    action = {"action": "append" if get_origin(field.annotation) is tuple else "store"}
     return {
-        "action": "append" if get_origin(field.annotation) is tuple else "store",
+        **({"action": "extend", "nargs": "+"} if name == "train_file" else action),  # as a shell's * gives them
         "metavar": placeholder or "|".join(choices) or ("X" if float in kinds else "N"),
         "help": description,
     }

@@ -16,6 +16,8 @@ COMMANDS = {
     "adjust": "change a run's learning rate",
     "stop": "have a run save and exit",
     "export": "make a model folder of a checkpoint",
+    "generate": "continue a text, answer a question or design proteins",
+    "score": "measure a model's loss on a file",
     "doctor": "check the driver, the torch build, RAM and disk",
 }
 USAGE = "\n".join(

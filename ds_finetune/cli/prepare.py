@@ -2,17 +2,14 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ds_finetune.cli.flags import Parser
 from ds_finetune.config import DataSettings, ModelSettings
-from ds_finetune.data.preparation import PreparedData
 from ds_finetune.errors import Faults
 from ds_finetune.launching.new_run import check_data
 from ds_finetune.runs.console import make_console, print_labelled, print_warnings
-from ds_finetune.runs.header import data_rows
-
-EXAMPLE_TOKENS = 100
+from ds_finetune.runs.header import data_rows, example_rows
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -23,8 +20,7 @@ def run(arguments: Sequence[str]) -> None:
     if options.dump and options.json:
         faults.add("--dump and --json are both given.\nKeep one of them.")
     console = make_console(sys.stderr)
-    with console.status("Reading the data"):
-        _, data = check_data(config, faults)
+    _, data = check_data(config, faults, console)
     faults.raise_if_any()
     assert data
 
@@ -36,14 +32,5 @@ def run(arguments: Sequence[str]) -> None:
     elif options.json:
         print(data.summary.model_dump_json())
     else:
-        print_labelled(make_console(sys.stdout), [*data_rows(data.summary), *_example_rows(data)])
+        print_labelled(make_console(sys.stdout), [*data_rows(data.summary), *example_rows(data)])
     print_warnings(console, data.warnings)
-
-
-def _example_rows(data: PreparedData) -> Iterator[tuple[str, str]]:
-    corpus = data.corpora[0]
-    first = corpus.documents[0]
-    for label, start, stop in (("Given", "start", "first_target"), ("Trained", "first_target", "stop")):
-        ids = corpus.tokens[first[start] : first[stop]]
-        more = " [...]" if len(ids) > EXAMPLE_TOKENS else ""
-        yield label, data.vocabulary.decode(ids[:EXAMPLE_TOKENS].tolist()) + more

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
 from ds_finetune.config import DataSettings
 from ds_finetune.data.cache import Corpus
 from ds_finetune.data.packing import Rows
@@ -23,6 +25,8 @@ class Dataset:
         """With no held-out corpus, the held-out rows are split off the training data."""
         training_spans = fitting_spans(training, settings, block_size)
         held_out_spans = fitting_spans(held_out, settings, block_size)
+        is_shared_protein = held_out_spans["is_protein"] & np.isin(held_out_spans["hash"], training_spans["hash"])
+        held_out_spans = held_out_spans[~is_shared_protein]
         if not held_out:
             training_spans, held_out_spans = split_off_held_out(
                 training_spans, settings.validation_fraction, block_size, settings.seed

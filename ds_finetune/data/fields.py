@@ -2,114 +2,121 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 
 from ds_finetune.config import DataSettings
-from ds_finetune.data.documents import Document, Pair, ReadReport
-from ds_finetune.data.text import PART_CHARACTERS, split_documents
+from ds_finetune.data.documents import BadRecord, Document, Pair, ReadReport
+from ds_finetune.data.encodings import PART_CHARACTERS
+from ds_finetune.data.proteins import protein_documents
+from ds_finetune.data.text import split_documents
 from ds_finetune.errors import InputError
+from ds_finetune.models.vocabulary import END_OF_TEXT
 
 TEXT_NAMES = ("text", "content")
-PROMPT_NAMES = ("prompt", "question")
-RESPONSE_NAMES = ("response", "completion", "answer")
-MAX_ERRORS_SHOWN = 5
+PROTEIN_NAMES = ("sequence", "seq")
+PROMPT_NAMES = ("prompt", "question", "instruction", "input")
+RESPONSE_NAMES = ("response", "completion", "answer", "output")
+
+Fields = dict[str, str]  # a field's name by its role
+Records = Iterable[tuple[int, object]]  # by line; a BadRecord stands in for one that could not be parsed
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    """Stands in for a record that could not be parsed."""
-
-    reason: str
-
-
-class _BadRecord(Exception):
-    pass
-
-
-def documents_from_records(
-    records: Iterable[tuple[int, object]], settings: DataSettings, report: ReadReport
-) -> Iterator[Document]:
-    """Takes (line, record) pairs. The first record decides the fields, and every bad record is counted."""
-    fields: dict[str, str] = {}
-    errors: list[str] = []
-    num_bad = 0
+def documents_from_records(records: Records, settings: DataSettings, report: ReadReport) -> Iterator[Document]:
+    """The first record decides the fields, and every bad record is counted."""
+    fields: Fields = {}
     for line, record in records:
         try:
             if not isinstance(record, Mapping):
-                reason = record.reason if isinstance(record, Unreadable) else "this is not a JSON object"
-                raise _BadRecord(f"{reason}.\nFix the row, or pass --skip-bad-rows.")
+                reason = record if isinstance(record, BadRecord) else "this is not a JSON object"
+                raise BadRecord(f"{reason}.\nFix the row, or pass --skip-bad-rows.")
             if not fields:
-                fields = _choose_fields(list(record), settings, report.place(line))
+                fields = _chosen_fields(list(record), settings, report, line)
                 report.kind = ", ".join(f'{role} in "{name}"' for role, name in fields.items())
-            values = [_text_of(record, role, name) for role, name in fields.items()]
-        except _BadRecord as error:
-            if settings.skip_bad_rows:
-                report.skip("that could not be read", line)
-            elif (num_bad := num_bad + 1) <= MAX_ERRORS_SHOWN:
-                errors.append(f"{report.place(line)}: {error}")
+            values = {role: _text_of(record, role, name) for role, name in fields.items()}
+            if "prompt" in fields and not settings.prompt_field:
+                values["prompt"] = _with_input(values["prompt"], fields["prompt"], record, report)
+        except BadRecord as error:
+            report.bad(error, line)
             continue
-        if not all(value.strip() for value in values):
-            report.skip("with an empty field", line)
-        elif not errors:
-            yield from _documents(values, line)
-    if num_bad > len(errors):
-        errors.append(f"{report.source_name}: {num_bad:,} records are bad in all.")
-    if errors:
-        raise InputError(*errors)
+        if not all(value.strip() for value in values.values()):
+            report.count("skipped", "with an empty field", line)
+        elif not report.has_errors:
+            yield from _documents(values, line, report)
+    report.raise_if_errors()
 
 
-def _documents(values: list[str], line: int) -> Iterable[Document]:
-    if len(values) == 2:
-        return [Pair(values[0], values[1], line)]
-    text = values[0]
-    parts = (text[start : start + PART_CHARACTERS] for start in range(0, len(text), PART_CHARACTERS))
-    return split_documents(parts, line)
+def find_fields(names: Iterable[str], settings: DataSettings, *, expects_proteins: bool) -> Fields:
+    """By name and never by position. Empty, if these names do not give what is needed."""
+    names = list(names)
+    by_plain_name = {_plain(name): name for name in reversed(names)}
 
+    def find(given: str | None, usual_names: tuple[str, ...]) -> str | None:
+        wanted = usual_names if given is None else (_plain(given),)
+        return given if given in names else next((by_plain_name[n] for n in wanted if n in by_plain_name), None)
 
-def _choose_fields(names: list[str], settings: DataSettings, place: str) -> dict[str, str]:
-    """Maps each role to its field, by name and never by position."""
-    by_folded_name = {name.strip().casefold(): name for name in names}
-    listed = ", ".join(f'"{name}"' for name in names) or "none"
-
-    def find(role: str, given: str | None, usual_names: tuple[str, ...]) -> str | None:
-        if given is None:
-            return next((by_folded_name[name] for name in usual_names if name in by_folded_name), None)
-        found = given if given in names else by_folded_name.get(given.casefold())
-        if found is None:
-            raise InputError(
-                f'{place}: there is no field "{given}"; the fields are {listed}.\nGive one of them to --{role}-field.'
-            )
-        return found
-
-    text = find("text", settings.text_field, TEXT_NAMES)
-    prompt = find("prompt", settings.prompt_field, PROMPT_NAMES)
-    response = find("response", settings.response_field, RESPONSE_NAMES)
-    wants_pairs = settings.prompt_field is not None or settings.response_field is not None
-    if prompt is not None and response is not None and settings.text_field is None:
+    text = find(settings.text_field, PROTEIN_NAMES * expects_proteins + TEXT_NAMES)
+    prompt, response = find(settings.prompt_field, PROMPT_NAMES), find(settings.response_field, RESPONSE_NAMES)
+    if prompt is not None and response is not None and prompt != response and settings.text_field is None:
         return {"prompt": prompt, "response": response}
-    if text is not None and not wants_pairs:
-        return {"text": text}
+    wants_pairs = settings.prompt_field is not None or settings.response_field is not None
+    return {} if text is None or wants_pairs else {"text": text}
+
+
+def _chosen_fields(names: list[str], settings: DataSettings, report: ReadReport, line: int) -> Fields:
+    if fields := find_fields(names, settings, expects_proteins=report.expects_proteins):
+        return fields
+    listed = ", ".join(f'"{name}"' for name in names) or "none"
+    given = {"text": settings.text_field, "prompt": settings.prompt_field, "response": settings.response_field}
+    for role, name in given.items():
+        if name is not None and _plain(name) not in map(_plain, names):
+            raise InputError(
+                f'{report.place(line)}: there is no field "{name}"; the fields are {listed}.\n'
+                f"Give one of them to --{role}-field."
+            )
     raise InputError(
-        f"{place}: cannot tell which fields to train on; the fields are {listed}.\n"
+        f"{report.place(line)}: cannot tell which fields to train on; the fields are {listed}.\n"
         "Name one with --text-field, or two with --prompt-field and --response-field."
     )
 
 
+def _with_input(prompt: str, prompt_name: str, record: Mapping[str, object], report: ReadReport) -> str:
+    """An instruction is followed by its input, which any record may leave out."""
+    name = next((name for name in record if _plain(name) == "input"), None)
+    if _plain(prompt_name) != "instruction" or name is None or not (text := _text_of(record, "prompt", name)).strip():
+        return prompt
+    report.kind = report.kind.replace(f'"{prompt_name}",', f'"{prompt_name}" and "{name}",')
+    return f"{prompt}\n\n{text}"
+
+
+def _documents(values: dict[str, str], line: int, report: ReadReport) -> Iterable[Document]:
+    if "text" not in values:
+        return [Pair(values["prompt"], values["response"], line)]
+    text = values["text"]
+    if report.expects_proteins:
+        return protein_documents([(line, part) for part in text.split(END_OF_TEXT) if part.strip()], report)
+    parts = (text[start : start + PART_CHARACTERS] for start in range(0, len(text), PART_CHARACTERS))
+    return split_documents(parts, line)
+
+
+def _plain(name: str) -> str:
+    return name.strip().strip("\ufeff\u200b").casefold()
+
+
 def _text_of(record: Mapping[str, object], role: str, name: str) -> str:
     advice = f"Fix the row, choose another field with --{role}-field, or pass --skip-bad-rows."
-    if name not in record:
-        raise _BadRecord(f'"{name}" is missing.\n{advice}')
-    value = record[name]
+    key = name if name in record else next((key for key in record if _plain(key) == _plain(name)), None)
+    if key is None:
+        raise BadRecord(f'"{name}" is missing.\n{advice}')
+    value = record[key]
     if value is None:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
-    if not isinstance(value, str | int | float):
-        kind = "an object" if isinstance(value, dict) else f"a {type(value).__name__}"
-        raise _BadRecord(f'"{name}" is {kind}, not text.\n{advice}')
+    if isinstance(value, dict | list | bytes):
+        kind = "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else "bytes"
+        raise BadRecord(f'"{name}" is {kind}, not text.\n{advice}')
     text = str(value)
     if _LONE_SURROGATE.search(text):
-        raise _BadRecord(f'"{name}" holds half of a Unicode character, such as a cut emoji.\n{advice}')
+        raise BadRecord(f'"{name}" holds half of a Unicode character, such as a cut emoji.\n{advice}')
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,6 +41,9 @@ class Rows:
     @property
     def padding_share(self) -> float:
         return 1 - int(lengths(self.spans).sum()) / (len(self) * self.block_size) if len(self) else 0.0
+
+    def documents(self) -> Iterator[NDArray[np.int32]]:
+        return (self._tokens[span["corpus"]][span["start"] : span["stop"] + 1] for span in self.spans)
 
     def micro_batch(self, row_numbers: Counts) -> MicroBatch:
         """With no rows it is filler: one row without targets, so that the rank still joins each collective."""

@@ -18,7 +18,9 @@ SPAN_DTYPE = np.dtype(
         ("first_trained", "i8"),  # inputs before this one are a prompt, and their predictions do not count
         ("stop", "i8"),
         ("line", "i8"),
+        ("hash", "u8"),
         ("is_pair", "?"),
+        ("is_protein", "?"),
     ]
 )
 Spans = NDArray[np.void]
@@ -33,8 +35,8 @@ def document_spans(corpora: Sequence[Corpus]) -> Spans:
         spans["start"] = documents["start"]
         spans["first_trained"] = documents["first_target"] - 1
         spans["stop"] = documents["stop"] - 1
-        spans["line"] = documents["line"]
-        spans["is_pair"] = documents["is_pair"]
+        for column in ("line", "hash", "is_pair", "is_protein"):
+            spans[column] = documents[column]
     return spans
 
 

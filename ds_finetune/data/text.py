@@ -1,67 +1,24 @@
-"""Bytes to text, and text to documents, in memory that does not grow with the file."""
+"""Text to lines and documents, in memory that does not grow with the file."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain, groupby
-from pathlib import Path
 from typing import TextIO
 
-from ds_finetune.data.documents import Text
-from ds_finetune.errors import InputError
+from ds_finetune.data.documents import MAX_RECORD_CHARACTERS, ReadReport, Text
 from ds_finetune.models.vocabulary import END_OF_TEXT
 
-PART_CHARACTERS = 1 << 15
-MAX_WORD_CHARACTERS = 1 << 20
+MAX_WORD_CHARACTERS = 1 << 17
 
-# UTF-32's marks begin with UTF-16's, so they come first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 # GPT-2's tokens never reach from a word into the white space after it, so a cut there changes no token.
 _UP_TO_LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
-_UNDECODABLE = "\udcff"
-codecs.register_error("ds_finetune.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 
-@contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """Opens a file with CR and CRLF read as LF. A byte-order mark outranks `encoding`: it cannot be wrong."""
-    with path.open("rb") as raw:
-        head = raw.read(4)
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-    encoding = marked or encoding or "utf-8"
-    try:
-        with path.open(encoding=encoding) as file:
-            yield file
-    except UnicodeError:
-        raise InputError(
-            f"{path}, line {_first_undecodable_line(path, encoding)}: this is not valid {encoding}.\n"
-            "Save the file as UTF-8, or name its encoding, as in --encoding cp1252 for Western Windows."
-        ) from None
-
-
-def _first_undecodable_line(path: Path, encoding: str) -> int:
-    line = 1
-    with path.open(encoding=encoding, errors="ds_finetune.mark") as file:
-        try:
-            for part in read_parts(file):
-                before, found, _ = part.partition(_UNDECODABLE)
-                line += before.count("\n")
-                if found:
-                    break
-        except UnicodeError:  # UTF-16 without its mark fails before any handler is asked
-            pass
-    return line
-
-
-def read_parts(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.read(PART_CHARACTERS), "")
+def bounded_lines(file: TextIO, report: ReadReport) -> Iterator[tuple[int, str]]:
+    for line, text in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
+        if len(text) > MAX_RECORD_CHARACTERS:
+            raise report.too_large(line)
+        yield line, text
 
 
 def split_documents(parts: Iterable[str], line: int = 0) -> Iterator[Text]:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from ds_finetune.config import RunConfig
 
-SAMPLE_PROMPT = "Night 61."
 ANNOUNCEMENT = (
     "No model or data was given, so this is a demonstration: distilgpt2 learns to keep a lighthouse log.\n"
     "To train on your own text, pass --model and --train-file."
@@ -17,6 +16,8 @@ _SETTINGS = {
     "learning_rate": 3e-4,
     "keep_checkpoints": 1,
     "eval_every": 5,
+    "sample_prompt": ("Night 61.",),
+    "sample_every": 1000,  # so only before and after
 }
 NUM_STEPS = 15
 

@@ -8,11 +8,16 @@ from typing import Any
 from rich.console import Console
 
 from ds_finetune.config import RunConfig
+from ds_finetune.data.preparation import PreparedData
+from ds_finetune.data.prompts import prompt_ids
 from ds_finetune.errors import DoesNotFitError, Faults
+from ds_finetune.models.shape import ModelShape
+from ds_finetune.models.tuning import DataFormat
 from ds_finetune.models.vocabulary import Vocabulary
 from ds_finetune.planning.advice import remedies, shortages
 from ds_finetune.planning.estimate import Estimate
 from ds_finetune.planning.hardware import Hardware, LaunchedRanks, find_hardware
+from ds_finetune.planning.memory.activations import SAMPLE_PROMPT_TOKENS
 from ds_finetune.planning.request import Request
 from ds_finetune.planning.search import find_plan
 from ds_finetune.runs.checkpoints import Survey
@@ -38,11 +43,21 @@ class Invocation:
 class CheckedRun:
     record: RunRecord
     warnings: list[str]
-    vocabulary: Vocabulary | None = None  # of a new run
+    new_data: PreparedData | None = None  # None where the run is resumed
     token_caches: dict[str, Path] = field(default_factory=dict)  # to copy into the folder, by digest
     survey: Survey = field(default_factory=Survey)
     resumption: list[str] = field(default_factory=list)  # where it goes on from, and what has changed
     is_locked: bool = False
+
+
+def check_sample_prompts(
+    config: RunConfig, data_format: DataFormat, vocabulary: Vocabulary, shape: ModelShape, faults: Faults
+) -> None:
+    most_tokens = min(SAMPLE_PROMPT_TOKENS, shape.num_positions - 1)
+    for prompt in config.sample_prompt:
+        with faults.collecting():
+            if (num_tokens := len(prompt_ids(prompt, data_format, vocabulary))) > most_tokens:
+                faults.add(f"A --sample-prompt has {num_tokens:,} tokens.\nShorten it to {most_tokens}.")
 
 
 def plan_or_refuse(request: Request, warnings: list[str]) -> Estimate:

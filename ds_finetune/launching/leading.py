@@ -54,7 +54,7 @@ def _start_mirror(folder: RunFolder, run: CheckedRun, stack: ExitStack) -> "Mirr
     from ds_finetune.mirroring.mirror import Mirror  # late, because fsspec takes a while
 
     # A new run gets here only if the remote held nothing saved, or if the user asked to overwrite it.
-    mirror = Mirror(folder, run.record.settings.remote, replaces_another_run=run.vocabulary is not None)
+    mirror = Mirror(folder, run.record.settings.remote, replaces_another_run=run.new_data is not None)
     return stack.enter_context(closing(mirror))
 
 

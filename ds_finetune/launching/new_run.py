@@ -4,22 +4,25 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from ds_finetune import demo
-from ds_finetune.config import RunConfig
+from rich.console import Console
+
+from ds_finetune.config import LORA_LEARNING_RATE, RunConfig
 from ds_finetune.data.batches import steps_per_epoch
 from ds_finetune.data.preparation import PreparedData, find_sources, prepare_data
 from ds_finetune.errors import Faults
-from ds_finetune.launching.checked import CheckedRun, Invocation, plan_or_refuse, planned_fields
+from ds_finetune.launching.checked import CheckedRun, Invocation, check_sample_prompts, plan_or_refuse, planned_fields
 from ds_finetune.models.base import Pretrained
-from ds_finetune.models.vocabulary import Vocabulary
+from ds_finetune.models.tuning import Tuning
+from ds_finetune.models.vocabulary import SEPARATOR_TOKEN, Vocabulary
 from ds_finetune.planning.ds_file import DeepSpeedFile
 from ds_finetune.planning.request import Choices, Request
 from ds_finetune.planning.schedule import Schedule, schedule_warnings
 from ds_finetune.runs.claim import check_free_for_a_new_run
+from ds_finetune.runs.console import showing_status
 from ds_finetune.runs.record import ModelRecord, RunRecord, installed_versions
 
 
-def check_data(config: RunConfig, faults: Faults) -> tuple[Pretrained | None, PreparedData | None]:
+def check_data(config: RunConfig, faults: Faults, console: Console) -> tuple[Pretrained | None, PreparedData | None]:
     """Each result is None if a fault kept it from being made."""
     model = data = None
     if config.model is None:
@@ -29,8 +32,8 @@ def check_data(config: RunConfig, faults: Faults) -> tuple[Pretrained | None, Pr
             model = Pretrained.open(config.model)
     sources = find_sources(config, faults)
     if model and sources.training:
-        with faults.collecting():
-            data = prepare_data(config, sources, model.outline, model.vocabulary)
+        with faults.collecting(), showing_status(console, "Reading the data") as show:
+            data = prepare_data(config, sources, model.outline, model.vocabulary, show)
     return model, data
 
 
@@ -38,8 +41,11 @@ def check_new_run(config: RunConfig, ds_file: DeepSpeedFile, faults: Faults, inv
     hardware = invocation.hardware(config, faults)
     with faults.collecting():
         check_free_for_a_new_run(config)
-    with invocation.console.status("Reading the data"):
-        model, data = check_data(config, faults)
+    if config.lora_rank:
+        config = config.with_defaults({"learning_rate": LORA_LEARNING_RATE})
+    model, data = check_data(config, faults, invocation.console)
+    if model and data:
+        check_sample_prompts(config, data.data_format(config), data.vocabulary, model.outline.shape, faults)
     if model:
         with faults.collecting():
             # A block size that is too large has been reported, and must not hide the plan's faults.
@@ -52,27 +58,34 @@ def check_new_run(config: RunConfig, ds_file: DeepSpeedFile, faults: Faults, inv
     assert data
 
     settings = config.with_absolute_paths()
+    is_new_token = data.summary.adds_separator_token and model.vocabulary.special_id(SEPARATOR_TOKEN) is None
+    tuning = Tuning.of(
+        config, model.outline.shape, data.vocabulary.special_id(SEPARATOR_TOKEN) if is_new_token else None
+    )
     model_record = ModelRecord(
         name=str(settings.model),
         config=_exported_config(model, data.vocabulary),
         num_pretrained_tokens=model.outline.shape.vocab_size,
+        tuning=tuning,
+        data_format=data.data_format(config),
     )
     num_held_out_rows = data.summary.held_out.num_rows
     epoch_steps = steps_per_epoch(data.summary.training.num_rows, config.global_batch_size)
     schedule = Schedule.of(config, epoch_steps, num_held_out_rows)
     warnings = [*hardware.notes, *data.warnings, *schedule_warnings(config, schedule, num_held_out_rows)]
-    request = replace(Request.of(config, ds_file, hardware, model.outline), shape=model_record.shape)
+    request = replace(
+        Request.of(config, ds_file, hardware, model.outline), shape=model_record.shape, new_token_id=tuning.new_token_id
+    )
     record = RunRecord(
         run_id=uuid.uuid4().hex,
         settings=settings,
-        sample_prompt=demo.SAMPLE_PROMPT if demo.is_on_its_text(config) else None,
         model=model_record,
         data=data.summary,
         schedule=schedule,
         versions=installed_versions(),
         **planned_fields(request, plan_or_refuse(request, warnings)),
     )
-    return CheckedRun(record, warnings, data.vocabulary, data.token_caches)
+    return CheckedRun(record, warnings, data, data.token_caches)
 
 
 def _exported_config(model: Pretrained, vocabulary: Vocabulary) -> dict[str, Any]:

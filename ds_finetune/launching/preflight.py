@@ -13,7 +13,8 @@ from ds_finetune.errors import Faults, InputError
 from ds_finetune.launching.checked import CheckedRun, Invocation
 from ds_finetune.launching.new_run import check_new_run
 from ds_finetune.launching.resuming import check_resumed_run, is_to_be_resumed
-from ds_finetune.models.files import ModelFiles
+from ds_finetune.models.files import digest_of
+from ds_finetune.models.tuning import KNOWN_SEQUENCES_FILE
 from ds_finetune.planning.ds_config import idle_override_warnings
 from ds_finetune.planning.ds_file import DeepSpeedFile
 from ds_finetune.planning.hardware import count_ranks
@@ -23,7 +24,7 @@ from ds_finetune.runs.claim import check_free_for_a_new_run, check_writable, fre
 from ds_finetune.runs.console import print_labelled, print_warnings, printable
 from ds_finetune.runs.files import link_or_copy
 from ds_finetune.runs.folder import RunFolder
-from ds_finetune.runs.header import header_rows
+from ds_finetune.runs.header import example_rows, header_rows
 from ds_finetune.runs.locks import leading_in
 from ds_finetune.runs.record import RunRecord, Start
 
@@ -60,6 +61,8 @@ def checked_run(config: RunConfig, faults: Faults, invocation: Invocation) -> It
             run = check_new_run(config, ds_file, faults, invocation)
         run.is_locked = is_locked
         _print_header(run, console)
+        if invocation.is_dry and run.new_data:
+            print_labelled(console, example_rows(run.new_data))
         yield run
 
 
@@ -69,6 +72,8 @@ def opened_run(run: CheckedRun, invocation: Invocation) -> Iterator[RunFolder]:
     record, settings, console = run.record, run.record.settings, invocation.console
     minutes = settings.max_minutes
     start = start_from(record, run.survey, minutes and invocation.unix_seconds + 60 * minutes)
+    if run.new_data and record.model.tuning.is_partial:
+        record.model.weights_digest = digest_of(start.weight_files)
     folder = RunFolder(settings.output_dir or fresh_folder(folder_label(record)))
     with ExitStack() as stack:
         if not run.is_locked:
@@ -88,8 +93,8 @@ def opened_run(run: CheckedRun, invocation: Invocation) -> Iterator[RunFolder]:
 
 
 def start_from(record: RunRecord, survey: Survey, deadline_unix_seconds: float | None) -> Start:
-    needs_weights = not survey.step and not record.is_exported
-    weight_files = ModelFiles(record.model.name).weight_files() if needs_weights else ()
+    needs_weights = (not survey.step or record.model.tuning.is_partial) and not record.is_exported
+    weight_files = record.model.weight_files() if needs_weights else ()
     return Start(step=survey.step, weight_files=weight_files, deadline_unix_seconds=deadline_unix_seconds)
 
 
@@ -106,7 +111,7 @@ def rewind(folder: RunFolder, record: RunRecord, survey: Survey, start: Start) -
 
 
 def folder_label(record: RunRecord) -> str:
-    return "demo" if record.sample_prompt else Path(record.model.name).name
+    return "demo" if demo.is_on_its_text(record.settings) else Path(record.model.name).name
 
 
 def _set_up(folder: RunFolder, run: CheckedRun, start: Start) -> None:
@@ -114,12 +119,16 @@ def _set_up(folder: RunFolder, run: CheckedRun, start: Start) -> None:
         if run.record.state != "done":  # only the mirror is left
             folder.change(lambda _: run.record.model_copy(update={"state": "running", "stop_reason": None}))
         return
-    if run.vocabulary:
+    if run.new_data:
         folder.forget_earlier_run()
     warnings = rewind(folder, run.record, run.survey, start)
-    if run.vocabulary:
+    if run.new_data:
+        # All of this goes into each export as it is.
         folder.tokenizer.mkdir(parents=True)
-        run.vocabulary.save(folder.tokenizer, num_positions=run.record.model.shape.num_positions)
+        run.new_data.vocabulary.save(folder.tokenizer, num_positions=run.record.model.shape.num_positions)
+        run.record.model.data_format.save(folder.tokenizer)
+        if hashes := run.new_data.protein_hashes:
+            (folder.tokenizer / KNOWN_SEQUENCES_FILE).write_bytes(hashes)
     for digest, cache in run.token_caches.items():
         shutil.rmtree(folder.inputs / digest, ignore_errors=True)
         shutil.copytree(cache, folder.inputs / digest, copy_function=link_or_copy)

@@ -4,21 +4,22 @@ from typing import Any
 
 from ds_finetune.config import PlanSettings, RunConfig, flag
 from ds_finetune.errors import Faults
-from ds_finetune.models.known import known_model
+from ds_finetune.models.known import canonical_name
 from ds_finetune.planning.schedule import Schedule
 
 # They decide which rows each step takes, or what the stored tensors mean.
 REFUSED = {"model", "block_size", "global_batch_size", "seed", "validation_fraction", "too_long"}
+REFUSED |= {"freeze_layers", "freeze_embeddings", "lora_rank"}
 # They may change, as long as the tokens come out the same.
 JUDGED_BY_TOKENS = {
     *("train_file", "dataset", "validation_file", "text_field", "prompt_field", "response_field", "separator"),
-    *("encoding", "skip_bad_rows", "cache_dir"),
+    *("encoding", "skip_bad_rows", "cache_dir", "dataset_config"),
 }
 APPLIED = {
     *("dropout", "epochs", "max_steps", "learning_rate", "lr_schedule", "warmup_steps", "weight_decay"),
     *("max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "eval_every", "save_every", "save_minutes"),
     *("keep_checkpoints", "remote", "stall_minutes", "max_restarts", "gpus", "gpu_memory", "host_memory"),
-    "ignore_estimate",
+    *("ignore_estimate", "warmup_fraction", "sample_prompt", "sample_every"),
 }
 # They count only for the command that gives them.
 NOT_KEPT = {*PlanSettings.model_fields, "nodes", "gpu", "max_minutes", "output_dir", "overwrite_output_dir"}
@@ -60,15 +61,16 @@ def continued_schedule(stored: Schedule, before: RunConfig, now: RunConfig, *, r
     return derived.model_copy(
         update={
             "peak_learning_rate": now.learning_rate if is_new_rate else stored.peak_learning_rate,
-            "num_warmup_steps": stored.num_warmup_steps if now.warmup_steps is None else now.warmup_steps,
+            "num_warmup_steps": (
+                stored if now.warmup_steps is None and now.warmup_fraction is None else derived
+            ).num_warmup_steps,
             "eval_every": now.eval_every or stored.eval_every,
         }
     )
 
 
 def _plain(name: str, value: Any) -> Any:
-    known = known_model(value) if name == "model" and value else None
-    return known.hub_name if known else value
+    return canonical_name(value) if name == "model" and value else value
 
 
 def _shown(settings: RunConfig, name: str) -> object:

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ds_finetune.config import RunConfig
+from ds_finetune.data.cache import Show
 from ds_finetune.data.preparation import find_sources, prepare_data
 from ds_finetune.errors import Faults, InputError
-from ds_finetune.launching.checked import CheckedRun, Invocation, plan_or_refuse, planned_fields
+from ds_finetune.launching.checked import CheckedRun, Invocation, check_sample_prompts, plan_or_refuse, planned_fields
 from ds_finetune.launching.resume_rules import JUDGED_BY_TOKENS, continued_schedule, merged_settings, way_on
-from ds_finetune.models.files import ModelFiles
 from ds_finetune.models.outline import Outline
 from ds_finetune.models.vocabulary import Vocabulary
 from ds_finetune.planning.ds_file import DeepSpeedFile
@@ -16,6 +16,7 @@ from ds_finetune.planning.gpus import detect_gpus
 from ds_finetune.planning.hardware import Hardware
 from ds_finetune.planning.replanning import staying_close_to
 from ds_finetune.planning.request import Request
+from ds_finetune.runs.console import showing_status
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.record import RunRecord, installed_versions
 
@@ -32,7 +33,8 @@ def is_to_be_resumed(config: RunConfig, folder: RunFolder) -> bool:
 
 def request_of(record: RunRecord, ds_file: DeepSpeedFile, hardware: Hardware) -> Request:
     settings = record.settings.model_copy(update={"block_size": record.data.block_size})
-    return Request.of(settings, ds_file, hardware, Outline(record.model.name, record.model.config))
+    request = Request.of(settings, ds_file, hardware, Outline(record.model.name, record.model.config))
+    return replace(request, new_token_id=record.model.tuning.new_token_id)
 
 
 def check_resumed_run(
@@ -40,6 +42,10 @@ def check_resumed_run(
 ) -> CheckedRun:
     stored = folder.read()
     before = stored.settings.model_copy(update={"block_size": stored.data.block_size})
+    if given.model and stored.model.weights_digest and not stored.is_exported:
+        # The frozen weights may have moved. Their digest says whether they are the same.
+        stored.model.name = str(given.with_absolute_paths().model)
+        before = before.model_copy(update={"model": stored.model.name})
     settings, changes = merged_settings(before, given.with_absolute_paths(), faults)
     if not given.is_given("gpus") and (invocation.launched or 0 < len(detect_gpus()) < (settings.gpus or 0)):
         settings = settings.model_copy(update={"gpus": None})
@@ -47,8 +53,10 @@ def check_resumed_run(
     schedule = continued_schedule(stored.schedule, before, settings, resets_rate=resets_rate)
     record = stored.model_copy(update={"settings": settings, "schedule": schedule, "versions": installed_versions()})
     run = CheckedRun(record, [])
-    with faults.collecting(), invocation.console.status("Reading the data"):
-        _check_data(run, given, folder)
+    vocabulary = folder.vocabulary()
+    check_sample_prompts(settings, record.model.data_format, vocabulary, record.model.shape, faults)
+    with faults.collecting(), showing_status(invocation.console, "Reading the data") as show:
+        _check_data(run, given, folder, vocabulary, show)
     hardware = invocation.hardware(settings, faults)
     faults.raise_if_any()
 
@@ -100,7 +108,7 @@ def _check_step(run: CheckedRun, stored: RunRecord, folder: RunFolder) -> None:
         raise InputError(f"{folder.checkpoints.at(step).path} is of a run on other data.\nMove it out of the folder.")
 
 
-def _check_data(run: CheckedRun, given: RunConfig, folder: RunFolder) -> None:
+def _check_data(run: CheckedRun, given: RunConfig, folder: RunFolder, vocabulary: Vocabulary, show: Show) -> None:
     """The folder has its own tokens. The files are read only to notice that the user now means other data."""
     record = run.record
     settings = record.settings
@@ -117,8 +125,7 @@ def _check_data(run: CheckedRun, given: RunConfig, folder: RunFolder) -> None:
     faults = Faults()
     sources = find_sources(settings, faults)
     faults.raise_if_any()
-    vocabulary = Vocabulary.open(ModelFiles(str(folder.tokenizer.absolute())), record.model.config)
-    data = prepare_data(settings, sources, Outline(record.model.name, record.model.config), vocabulary)
+    data = prepare_data(settings, sources, Outline(record.model.name, record.model.config), vocabulary, show)
     if data.summary.fingerprint != record.data.fingerprint:
         names = ", ".join(source.name for source in sources.training + sources.held_out)
         raise InputError(

@@ -1,6 +1,8 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -92,3 +94,11 @@ class ModelFiles:
                 f"--model {self.name}: downloading {file_name} failed: {error}\n"
                 "Check your connection and free disk space, then run the command again."
             ) from None
+
+
+def digest_of(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:32]

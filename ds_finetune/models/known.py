@@ -1,6 +1,7 @@
 """The usual models, which can be planned for without a download."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -37,3 +38,10 @@ def known_model(name: str) -> KnownModel | None:
         if name.lower() in (model.hub_name.lower(), model.short_name.lower(), model.size.lower()):
             return model
     return None
+
+
+def canonical_name(name: str) -> str:
+    """The same for every spelling of one model."""
+    if (path := Path(name).expanduser()).is_dir():
+        return str(path.resolve())
+    return known.hub_name if (known := known_model(name)) else name

@@ -47,3 +47,25 @@ class ModelShape(BaseModel):
         positions = self.num_positions * self.width
         final_norm = 2 * self.width
         return embeddings + positions + self.num_layers * self.num_layer_parameters + final_norm
+
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        """By transformers' names, in the model's order. A tied head is not listed."""
+        width, embedding = self.width, (self.vocab_size, self.width)
+        modules: dict[str, tuple[int, ...]] = {}
+        for layer in range(self.num_layers):
+            sizes = {
+                "ln_1": (width,),
+                "attn.c_attn": (width, 3 * width),
+                "attn.c_proj": (width, width),
+                "ln_2": (width,),
+                "mlp.c_fc": (width, self.mlp_width),
+                "mlp.c_proj": (self.mlp_width, width),
+            }
+            modules |= {f"h.{layer}.{name}": size for name, size in sizes.items()}
+        shapes: dict[str, tuple[int, ...]] = {
+            "transformer.wte.weight": embedding,
+            "transformer.wpe.weight": (self.num_positions, width),
+        }
+        for name, size in (modules | {"ln_f": (width,)}).items():
+            shapes |= {f"transformer.{name}.weight": size, f"transformer.{name}.bias": size[-1:]}
+        return shapes if self.tied_head else shapes | {"lm_head.weight": embedding}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -58,14 +59,20 @@ class Vocabulary:
         return replace(self, tokenizer=tokenizer)
 
     def special_id(self, token: str) -> int | None:
-        added = self.tokenizer.get_added_tokens_decoder()
-        return next((id_ for id_, entry in added.items() if entry.special and entry.content == token), None)
+        return self._special_ids.get(token)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+
+    def count_residues(self, ids: Iterable[int]) -> int:
+        return len("".join(self.tokenizer.decode([int(id_) for id_ in ids], skip_special_tokens=True).split()))
+
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        return {entry.content: id_ for id_, entry in self.tokenizer.get_added_tokens_decoder().items() if entry.special}
 
     @cached_property
     def size(self) -> int:

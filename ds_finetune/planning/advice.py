@@ -17,6 +17,7 @@ from ds_finetune.units import GIB, format_gib
 
 SMALLEST_USEFUL_BLOCK = 64
 MOST_GPUS_ON_A_NODE = 8
+USUAL_LORA_RANK = 16
 
 
 def shortages(estimate: Estimate) -> list[str]:
@@ -33,7 +34,7 @@ def remedies(request: Request, answer: Answer) -> list[str]:
     found = []
     if not fits_in_memory(answer.best):
         found = [*_fewer_pins(request), *_shorter_rows(request), *_more_memory(answer), *_more_gpus(request)]
-        found += _smaller_model(request)
+        found += [*_fewer_trained(request), *_smaller_model(request)]
     if answer.best.disk.missing_bytes:
         fewer = ", use --keep-checkpoints 1" * (request.config.keep_checkpoints > 1)
         found.append(
@@ -93,6 +94,12 @@ def _more_gpus(request: Request) -> Iterator[str]:
         if _would_fit(replace(request, hardware=replace(request.hardware, ranks_per_node=number))):
             yield f"use {number} such GPUs"
             return
+
+
+def _fewer_trained(request: Request) -> Iterator[str]:
+    with_lora = replace(request, config=request.config.model_copy(update={"lora_rank": USUAL_LORA_RANK}))
+    if not request.config.lora_rank and _would_fit(with_lora):
+        yield f"train adapters, with --lora-rank {USUAL_LORA_RANK}"
 
 
 def _smaller_model(request: Request) -> Iterator[str]:

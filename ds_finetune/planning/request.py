@@ -1,12 +1,14 @@
 """A question for the planner, and the choices that it leaves open."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from ds_finetune.config import Offload, Precision, RunConfig
 from ds_finetune.errors import Faults
 from ds_finetune.models.outline import Outline
 from ds_finetune.models.shape import ModelShape
+from ds_finetune.models.tuning import Tuning
 from ds_finetune.planning.cards import Card
 from ds_finetune.planning.ds_config import deepspeed_config
 from ds_finetune.planning.ds_file import DeepSpeedFile
@@ -26,15 +28,28 @@ class Request:
     shape: ModelShape
     block_size: int
     has_dropout: bool
+    new_token_id: int | None = None
 
     @classmethod
     def of(cls, config: RunConfig, ds_file: DeepSpeedFile, hardware: Hardware, model: Outline) -> Self:
         block_size = model.block_size(config.block_size)
         return cls(config, ds_file, hardware, model.shape, block_size, model.has_dropout(config.dropout))
 
+    @cached_property
+    def tuning(self) -> Tuning:
+        return Tuning.of(self.config, self.shape, self.new_token_id)
+
     def job(self, plan: Plan) -> Job:
         zero_config = self.deepspeed_config(plan)["zero_optimization"]
-        return Job(self.shape, self.block_size, plan, zero_config, self.has_dropout)
+        return Job(
+            self.shape,
+            self.block_size,
+            plan,
+            zero_config,
+            self.has_dropout,
+            self.tuning,
+            bool(self.config.sample_prompt),
+        )
 
     def deepspeed_config(self, plan: Plan) -> dict[str, Any]:
         return deepspeed_config(plan, self.shape, self.config.max_grad_norm, self.ds_file.passed_on)
@@ -53,6 +68,8 @@ class Choices:
     @classmethod
     def of(cls, request: Request) -> Self:
         faults = Faults()
+        with faults.collecting():
+            Tuning.of(request.config, request.shape)
         pinned = request.ds_file.values.get("zero_optimization.offload_optimizer.pin_memory")
         choices = cls(
             _shardings(request, faults),

@@ -25,7 +25,10 @@ class Schedule(BaseModel):
     def of(cls, config: RunConfig, steps_per_epoch: int, num_held_out_rows: int) -> Self:
         # Rounded first, because 1.1 * 10 is a little over 11.
         num_steps = config.max_steps or max(1, math.ceil(round(config.epochs * steps_per_epoch, 6)))
-        default_warmup = 0 if config.lr_schedule == "constant" else math.ceil(DEFAULT_WARMUP_SHARE * num_steps)
+        share = config.warmup_fraction
+        if share is None:
+            share = 0 if config.lr_schedule == "constant" else DEFAULT_WARMUP_SHARE
+        default_warmup = math.ceil(round(share * num_steps, 6))
         # A held-out row costs about a third of a trained one, so this keeps evaluation near a tenth of the time.
         cheap_interval = 3 * num_held_out_rows / config.global_batch_size
         return cls(
@@ -61,6 +64,10 @@ def schedule_warnings(config: RunConfig, schedule: Schedule, num_held_out_rows: 
             f"The warm-up of {schedule.num_warmup_steps} updates is longer than the run's {schedule.num_steps}, "
             "so the rate never reaches --learning-rate."
         )
+    if config.warmup_steps is not None and config.warmup_fraction is not None:
+        warnings.append("--warmup-fraction has no effect beside --warmup-steps.")
+    if config.sample_every and not config.sample_prompt:
+        warnings.append("--sample-every has no effect without --sample-prompt.")
     if config.eval_every and not num_held_out_rows:
         warnings.append("--eval-every has no effect without held-out data.")
     return warnings

@@ -28,6 +28,8 @@ class StockJob:
         config = self.request.config
         if not self.uses_deepspeed and config.offload not in (None, "none"):
             raise InputError("Without DeepSpeed there is no --offload.\nGive a --zero-stage, or leave it out.")
+        if self.request.tuning.is_partial:
+            raise InputError("A stock job is estimated with all of its weights trained.\nLeave LoRA and freezing out.")
         if self.uses_deepspeed and self.autocasts:
             raise InputError(
                 f"With DeepSpeed, Trainer keeps the weights in 16 bits and does not autocast.\n"

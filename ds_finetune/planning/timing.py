@@ -32,9 +32,12 @@ def update_seconds(job: Job, hardware: Hardware, global_batch_size: int) -> dict
     num_rows = max(rounded_up(global_batch_size, plan.num_ranks), plan.gradient_accumulation_steps)
     layer_pass = _layer_pass_seconds(job, hardware, num_rows)
     head_flops = 2 * job.shape.num_embedding_parameters * num_rows * job.block_size
+    num_layers, lowest = job.shape.num_layers, job.num_forward_only_layers
+    # The backward pass is one product for the inputs' gradients, and one more for the weights' if they are trained.
+    num_passes = 2 * num_layers - lowest + (0 if job.tuning.lora_rank else num_layers - job.tuning.frozen_layers)
     return {
-        "compute": 3 * (job.shape.num_layers * layer_pass + head_flops / _flops(job, hardware)),
-        "recomputation": plan.checkpointed_layers * layer_pass,
+        "compute": num_passes * layer_pass + (3 - job.tuning.frozen_embeddings) * head_flops / _flops(job, hardware),
+        "recomputation": max(0, plan.checkpointed_layers - lowest) * layer_pass,
         "communication": _communication_seconds(job, hardware),
         "pcie": _offload_seconds(job, hardware.card) if hardware.card else 0.0,
         "update": _optimizer_seconds(job, hardware),
@@ -42,7 +45,7 @@ def update_seconds(job: Job, hardware: Hardware, global_batch_size: int) -> dict
 
 
 def _layer_pass_seconds(job: Job, hardware: Hardware, num_rows: int) -> float:
-    """One layer's forward pass over all of an update's micro-batches. The backward pass counts as two."""
+    """One layer's forward pass over all of an update's micro-batches."""
     shape, num_tokens, num_rounds = job.shape, num_rows * job.block_size, job.plan.gradient_accumulation_steps
     flops = num_tokens * (2 * shape.num_layer_parameters + 4 * job.block_size * shape.width)
     num_moved = num_tokens * MOVED_VALUES_PER_WIDTH * shape.width + num_rounds * shape.num_layer_parameters
@@ -85,7 +88,8 @@ def _optimizer_seconds(job: Job, hardware: Hardware) -> float:
 
 
 def _gathers_per_round(job: Job) -> float:
-    return 2 + job.plan.checkpointed_layers / job.shape.num_layers
+    """In units of the trained parameters, though the frozen ones are gathered too."""
+    return (2 + job.plan.checkpointed_layers / job.shape.num_layers) * job.layout.num_held / job.layout.num_trained
 
 
 def _flops(job: Job, hardware: Hardware) -> float:

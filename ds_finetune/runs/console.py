@@ -1,14 +1,18 @@
 """Text for people. Names and samples come from users, so nothing in them is read as markup."""
 
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 LABEL_COLUMNS = 10
+PLAIN_LINE_SECONDS = 10.0
 
 
 class _PatientConsole(Console):
@@ -47,3 +51,20 @@ def print_labelled(console: Console, rows: Iterable[tuple[str, str]]) -> None:
 def print_warnings(console: Console, warnings: Iterable[str]) -> None:
     for warning in warnings:
         console.print(f"warning: {printable(warning)}", style="yellow")
+
+
+@contextmanager
+def showing_status(console: Console, text: str) -> Iterator[Callable[[str], None]]:
+    """Gives a function that takes the latest progress. A pipe gets it as a line now and then."""
+    last_line_time = time.monotonic()
+
+    def show(progress: str) -> None:
+        nonlocal last_line_time
+        if console.is_terminal:
+            status.update(Text(printable(progress)))
+        elif time.monotonic() - last_line_time >= PLAIN_LINE_SECONDS:
+            console.print(printable(progress))
+            last_line_time = time.monotonic()
+
+    with console.status(Text(text)) as status:
+        yield show

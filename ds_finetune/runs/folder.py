@@ -12,7 +12,9 @@ from filelock import BaseFileLock, FileLock
 from pydantic import ValidationError
 
 from ds_finetune.errors import InputError
-from ds_finetune.models.files import WEIGHT_FILES
+from ds_finetune.models.files import WEIGHT_FILES, ModelFiles
+from ds_finetune.models.tuning import FORMAT_FILE, KNOWN_SEQUENCES_FILE
+from ds_finetune.models.vocabulary import Vocabulary
 from ds_finetune.runs.checkpoints import Checkpoints
 from ds_finetune.runs.files import append_line, clear_partial, read_lines, refuse_newer_format, replace_text, sync
 from ds_finetune.runs.record import FORMAT_VERSION, Mishap, RunRecord
@@ -20,6 +22,11 @@ from ds_finetune.runs.record import FORMAT_VERSION, Mishap, RunRecord
 # Left over from another model, any of these could be loaded in place of ours or mixed with it.
 MODEL_FILES = (
     *WEIGHT_FILES,
+    FORMAT_FILE,
+    KNOWN_SEQUENCES_FILE,
+    "README.md",
+    "adapter/adapter_config.json",
+    "adapter/adapter_model.safetensors",
     "added_tokens.json",
     "config.json",
     "generation_config.json",
@@ -64,6 +71,9 @@ class RunFolder:
                 f"{self.path} is not a run folder: {self.record_file.name}: {error.strerror}.\n"
                 "Give the folder that `ds-finetune train` named."
             ) from None
+
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.open(ModelFiles(str(self.tokenizer.absolute())), {})
 
     def begin(self, record: RunRecord) -> None:
         """Goes back to the step that `record` starts from. An earlier model stays until the new one is checked."""
@@ -124,13 +134,14 @@ class RunFolder:
         return max((line["step"] for line in read_lines(self.metrics_file)), default=0)
 
     def publish_export(self) -> None:
-        staged = {path.name for path in self.staged_export.iterdir()}
-        for name in staged:
+        staged = [name for name in MODEL_FILES if (self.staged_export / name).exists()]
+        for name in reversed(staged):  # the weights last, as they are what marks a model
             sync(self.staged_export / name)
+            (self.path / name).parent.mkdir(exist_ok=True)
             (self.staged_export / name).replace(self.path / name)
-        for name in set(MODEL_FILES) - staged:
+        for name in set(MODEL_FILES) - set(staged):
             (self.path / name).unlink(missing_ok=True)
-        self.staged_export.rmdir()
+        shutil.rmtree(self.staged_export)
         sync(self.path)
 
     def _record_lock(self) -> BaseFileLock:

@@ -10,14 +10,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ds_finetune.runs.console import print_labelled, print_warnings, printable
+from ds_finetune.runs.console import PLAIN_LINE_SECONDS, print_labelled, print_warnings, printable
 from ds_finetune.runs.files import LineReader
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.measurement import compare_peaks
 from ds_finetune.units import format_clock
 
 POLL_SECONDS = 0.2
-PLAIN_LINE_SECONDS = 10.0
 NUM_AVERAGED_UPDATES = 20
 
 
@@ -75,11 +74,15 @@ class _Display:
         activity = self._folder.read().activity
         for line in self._metrics.new_lines():
             if "eval_loss" in line:
-                self._console.print(f"step {line['step']}: held-out loss {format_loss(line['eval_loss'])}")
+                per_residue = line.get("eval_loss_per_residue")
+                loss = format_loss(line["eval_loss"]) + (f" ({per_residue:.4f} a residue)" if per_residue else "")
+                self._console.print(f"step {line['step']}: held-out loss {loss}")
             else:
                 self._show_update(line)
         for sample in self._samples.new_lines():
-            print_labelled(self._console, [("After" if sample["step"] else "Before", sample["text"])])
+            label = {0: "Before", self._num_steps: "After"}.get(sample["step"], "Sample")
+            question = "" if sample["text"].startswith(sample["prompt"]) else f"{sample['prompt']}\n"
+            print_labelled(self._console, [(label, question + sample["text"])])
         for event in self._events.new_lines():
             # The header has shown the resume.
             if event["time"] >= self._since_unix_seconds and event["kind"] != "resume":

@@ -8,7 +8,10 @@ from pydantic import BaseModel
 
 from ds_finetune.config import RunConfig
 from ds_finetune.data.preparation import DataSummary
+from ds_finetune.errors import InputError
+from ds_finetune.models.files import ModelFiles, digest_of
 from ds_finetune.models.shape import ModelShape
+from ds_finetune.models.tuning import DataFormat, Tuning
 from ds_finetune.planning.estimate import Estimate
 from ds_finetune.planning.plan import Plan
 from ds_finetune.planning.schedule import Schedule
@@ -24,10 +27,23 @@ class ModelRecord(BaseModel):
     name: str
     config: dict[str, Any]  # as it will be exported
     num_pretrained_tokens: int  # the embedding's rows beyond these are new
+    tuning: Tuning = Tuning()
+    data_format: DataFormat = DataFormat()
+    weights_digest: str | None = None  # of the pretrained files, where a checkpoint depends on them
 
     @property
     def shape(self) -> ModelShape:
         return ModelShape.from_config(self.config)
+
+    def weight_files(self) -> tuple[Path, ...]:
+        """The pretrained model's, after downloading them if need be."""
+        paths = ModelFiles(self.name).weight_files()
+        if self.weights_digest and digest_of(paths) != self.weights_digest:
+            raise InputError(
+                f"The weights of {self.name} are not the ones that this run keeps frozen.\n"
+                "Restore them, or give `ds-finetune resume` their new place with --model."
+            )
+        return paths
 
 
 class Start(BaseModel):
@@ -50,7 +66,6 @@ class RunRecord(BaseModel):
     mirrored_step: int | None = None
     start: Start = Start()
     settings: RunConfig
-    sample_prompt: str | None
     model: ModelRecord
     data: DataSummary
     schedule: Schedule

@@ -1,4 +1,4 @@
-"""DeepSpeed, behind two operations: learn from a batch, and measure a loss."""
+"""DeepSpeed, behind three operations: learn from a batch, measure a loss, and predict a token."""
 
 import copy
 import math
@@ -19,11 +19,12 @@ from torch import Tensor, nn
 from ds_finetune.config import RunConfig
 from ds_finetune.data.batches import Batch
 from ds_finetune.data.packing import MicroBatch, Rows
+from ds_finetune.models.tuning import Tuning
 from ds_finetune.planning.plan import Plan
 from ds_finetune.training.model import PackedLanguageModel
 from ds_finetune.training.ranks import Ranks
 from ds_finetune.training.shards import ShardedState
-from ds_finetune.training.tensor_files import DTYPES
+from ds_finetune.weights.tensor_files import DTYPES
 
 # Enough to halve the largest usual loss scale, 2^32, down to 1.
 MAX_ATTEMPTS = 40
@@ -49,6 +50,7 @@ class Engine:
     def __init__(
         self,
         model_config: dict[str, Any],
+        tuning: Tuning,
         settings: RunConfig,
         plan: Plan,
         ds_config: dict[str, Any],
@@ -69,13 +71,15 @@ class Engine:
         _start_deepspeed(plan)
         # Under ZeRO-3 each layer is sharded as it is made, so no rank ever holds the whole model.
         with deepspeed.zero.Init(config_dict_or_path=ds_config, enabled=plan.zero_stage == 3):
-            self.model = PackedLanguageModel(model_config, settings.dropout, plan.checkpointed_layers)
+            self.model = PackedLanguageModel(model_config, tuning, settings.dropout, plan.checkpointed_layers)
         self.model.to(DTYPES[plan.precision])
         if plan.zero_stage == 3:  # the loss reads the head without calling it
             deepspeed.zero.register_external_parameter(self.model, self.model.gpt2.lm_head.weight)
         optimizer = _adamw(self.model, settings)
         self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=ds_config)
-        self.state = ShardedState(self.model.gpt2, self._deepspeed.optimizer, optimizer, plan.zero_stage, ranks)
+        self.state = ShardedState(
+            self.model.parameters_by_name(), self._deepspeed.optimizer, optimizer, plan.zero_stage, ranks
+        )
         self.on_progress: Callable[[], None] = lambda: None
 
     @property
@@ -125,6 +129,13 @@ class Engine:
         for index in range(num_rounds):
             total += self._deepspeed(**self._tensors(self._own_share(batch, index, num_rounds)))
         return self._ranks.sum(total) / batch.num_targets
+
+    @torch.no_grad()
+    def predict(self, input_ids: Tensor, cache: Any) -> Tensor:
+        self.on_progress()
+        self._deepspeed.eval()
+        logits: Tensor = self._deepspeed(input_ids=input_ids, cache=cache)
+        return logits
 
     def close(self) -> None:
         """Lets go of DeepSpeed's hooks. The memory is returned once this object is collected."""
@@ -200,16 +211,17 @@ def _loss_scaler(ds_config: dict[str, Any]) -> Any:
 
 
 def _adamw(model: nn.Module, settings: RunConfig) -> torch.optim.AdamW:
-    # Always two groups, so that the optimizer's memory does not depend on the weight decay.
+    # Two groups even without weight decay, so that the optimizer's memory does not depend on that.
     matrices: list[Tensor] = []
     vectors: list[Tensor] = []
-    for parameter in model.parameters():
+    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
         is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
         (matrices if is_matrix else vectors).append(parameter)
     return torch.optim.AdamW(
         [
-            {"params": matrices, "weight_decay": settings.weight_decay},
-            {"params": vectors, "weight_decay": 0.0},
+            {"params": group, "weight_decay": decay}
+            for group, decay in ((matrices, settings.weight_decay), (vectors, 0.0))
+            if group
         ],
         lr=settings.learning_rate,
         betas=(settings.adam_beta1, settings.adam_beta2),

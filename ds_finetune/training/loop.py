@@ -13,6 +13,7 @@ from ds_finetune.training.engine import Engine
 from ds_finetune.training.health import Diverged, Health
 from ds_finetune.training.ranks import Ranks
 from ds_finetune.training.reporter import Reporter
+from ds_finetune.training.sampling import draw_samples
 from ds_finetune.training.saving import Saver
 
 
@@ -45,6 +46,8 @@ class Loop:
         if first_step in (0, schedule.num_steps) and first_step not in self._eval_losses:
             with self._reporter.busy("Measuring the held-out loss"):
                 self._evaluate(first_step)
+        if not first_step:
+            self._sample(0)
         for step in range(first_step + 1, schedule.num_steps + 1):
             orders = control.agreed(self._saver.last_time)
             if orders.stop_reason or orders.is_time_to_save:
@@ -59,6 +62,8 @@ class Loop:
             self._reporter.metrics(asdict(update))
             self._health.check_update(update)
             is_best = schedule.evaluates_at(step) and self._evaluate(step)
+            if step % (self._record.settings.sample_every or schedule.eval_every) == 0 or step == schedule.num_steps:
+                self._sample(step)
             if is_best or step % (self._record.settings.save_every or schedule.num_steps) == 0:
                 self._save(step)
         self._save(schedule.num_steps)
@@ -70,11 +75,19 @@ class Loop:
             return False
         best = min((loss for earlier, loss in self._eval_losses.items() if earlier > 0), default=math.inf)
         loss = self._engine.evaluate(self._held_out)
-        self._reporter.metrics({"step": step, "eval_loss": loss, "eval_tokens": self._held_out.num_targets})
+        line = {"step": step, "eval_loss": loss, "eval_tokens": self._held_out.num_targets}
+        if num_residues := self._record.data.held_out.num_residues:
+            line["eval_loss_per_residue"] = loss * self._held_out.num_targets / num_residues
+        self._reporter.metrics(line)
         self._health.check_held_out_loss(step, loss)
         if math.isfinite(loss):
             self._eval_losses[step] = loss
         return loss < best
+
+    def _sample(self, step: int) -> None:
+        if self._record.settings.sample_prompt:
+            for sample in draw_samples(self._engine, self._folder, self._record, self._ranks):
+                self._reporter.sample({"step": step, **sample})
 
     def _save(self, step: int) -> None:
         if not self._health.is_suspect:  # or it might push the last good checkpoint out

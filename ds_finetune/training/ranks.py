@@ -68,11 +68,14 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def take_first(self, tensor: Tensor) -> Tensor:
+        dist.broadcast(tensor, src=0)
+        return tensor
+
     def broadcast(self, tensor: Tensor | None, shape: torch.Size) -> Tensor:
         """The first rank's fp32 tensor, on every rank's device."""
         shared = torch.empty(shape, device=self.device) if tensor is None else tensor.to(self.device)
-        dist.broadcast(shared, src=0)
-        return shared
+        return self.take_first(shared)
 
 
 def _check_cuda(plan: Plan, device: torch.device) -> None:

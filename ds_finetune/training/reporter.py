@@ -24,6 +24,11 @@ class Reporter:
         if self._folder:
             append_line(self._folder.metrics_file, values)
 
+    def sample(self, values: dict[str, Any]) -> None:
+        if self._folder:
+            with suppress(OSError):
+                append_line(self._folder.samples_file, values)
+
     def note(self, kind: EventKind, step: int, message: str) -> None:
         if self._folder:
             self._folder.note(kind, step, message)

@@ -20,8 +20,8 @@ from ds_finetune.runs.record import RunRecord
 from ds_finetune.training.engine import Engine
 from ds_finetune.training.ranks import Ranks
 from ds_finetune.training.reporter import Reporter
-from ds_finetune.training.tensor_files import TensorReader, TensorWriter
 from ds_finetune.units import MIB, format_gib
+from ds_finetune.weights.tensor_files import TensorReader, TensorWriter
 
 MOST_WRITERS = 8
 # Left free by a save, so that the run can go on writing its metrics and its record.
@@ -153,6 +153,6 @@ def _entries(engine: Engine) -> dict[str, Entry]:
     """By the name in the file."""
     return {
         moment_name(moment, name) if moment else name: (name, moment)
-        for name in engine.state.shapes
+        for name in engine.state.trained_names
         for moment in (None, *MOMENTS)
     }

@@ -3,6 +3,7 @@
 Every rank must make the same calls in the same order, since they are collectives.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,9 +17,12 @@ from ds_finetune.training.ranks import Ranks
 class ShardedState:
     """A `moment` of None stands for the weight itself."""
 
-    def __init__(self, model: nn.Module, wrapper: Any, adam: torch.optim.AdamW, zero_stage: int, ranks: Ranks) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Any], wrapper: Any, adam: torch.optim.AdamW, zero_stage: int, ranks: Ranks
+    ) -> None:
         """`wrapper` is DeepSpeed's optimizer around `adam`."""
-        self._parameters: dict[str, Any] = dict(model.named_parameters())  # a tied weight comes once
+        self._parameters = parameters
+        self.trained_names = [name for name, parameter in parameters.items() if parameter.requires_grad]
         self._adam = adam
         self._zero_stage = zero_stage
         self._ranks = ranks
@@ -61,6 +65,8 @@ class ShardedState:
             return
         if not moment:
             parameter.copy_(whole)
+        if not parameter.requires_grad:
+            return
         if self._zero_stage == 0:
             self._unsharded(parameter, moment).copy_(whole)
         elif moment:

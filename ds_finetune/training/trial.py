@@ -9,6 +9,7 @@ import torch
 from ds_finetune.data.batches import Batches
 from ds_finetune.data.packing import Rows
 from ds_finetune.data.spans import SPAN_DTYPE
+from ds_finetune.models.tuning import Tuning
 from ds_finetune.runs.measurement import Trial
 from ds_finetune.training.engine import Engine, Update
 from ds_finetune.training.ranks import Ranks
@@ -20,7 +21,7 @@ def run_trial(
     """Goes through all that a run does with its engine. `phase` is entered around each part."""
     settings, plan = trial.settings, trial.plan
     with phase("start-up"):
-        engine = Engine(trial.model, settings, plan, trial.deepspeed_config, ranks)
+        engine = Engine(trial.model, Tuning.of(settings, trial.shape), settings, plan, trial.deepspeed_config, ranks)
     try:
         with phase("loading"):
             for name, shape in engine.state.shapes.items():
@@ -32,7 +33,7 @@ def run_trial(
         with phase("evaluation"):
             engine.evaluate(_random_rows(trial, plan.micro_batch_size * ranks.count))
         with phase("export"):
-            for name in engine.state.shapes:
+            for name in engine.state.trained_names:
                 engine.state.get(name)
     finally:
         engine.close()

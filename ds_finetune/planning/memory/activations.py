@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
+from ds_finetune.models.tuning import LORA_TARGETS
 from ds_finetune.planning.memory.job import Job
 from ds_finetune.planning.memory.terms import FP32_BYTES, Terms, largest
 
 CHUNK_POSITIONS = 256  # whose logits the loss holds at a time
+SAMPLE_PROMPT_TOKENS, SAMPLE_NEW_TOKENS = 192, 64  # the most, during training
 
 
 @dataclass(frozen=True, kw_only=True)
 class Passes:
     layer_bytes: int  # what a layer saves for its backward pass
+    frozen_layer_bytes: int
     checkpoint_bytes: int  # what it saves instead, if it is recomputed
     other_bytes: int  # saved outside the layers
     loss: Terms
@@ -26,14 +29,23 @@ def our_passes(job: Job) -> Passes:
     # The residual's gradient, beside the GELU's or the scores'. By the time of the scores, the MLP's share is freed.
     scores_bytes = FP32_BYTES * num_scores(job) * _keeps_scores(job) - 2 * wide_bytes - 2 * hidden_bytes
     scratch_bytes = hidden_bytes + max(wide_bytes, scores_bytes)
+    layer_bytes += norm_statistics_bytes(job)
     return Passes(
-        layer_bytes=layer_bytes + norm_statistics_bytes(job),
+        layer_bytes=layer_bytes + len(LORA_TARGETS) * job.value_bytes * job.num_tokens * job.tuning.lora_rank,
+        # A frozen matrix does not save its input.
+        frozen_layer_bytes=layer_bytes - (2 + _keeps_scores(job)) * hidden_bytes - wide_bytes,
         checkpoint_bytes=hidden_bytes,
         other_bytes=dropout_mask_bytes(job) + job.num_tokens * job.block_size * (job.plan.checkpointed_layers > 0),
         loss=_loss(job),
         layer_scratch_bytes=scratch_bytes + job.value_bytes * job.layout.largest_in_layer,
         num_embedding_gradients=2,
     )
+
+
+def sampling_cache_bytes(job: Job) -> int:
+    """The keys and values of one sample."""
+    num_values = 2 * job.shape.num_layers * job.shape.width * (SAMPLE_PROMPT_TOKENS + SAMPLE_NEW_TOKENS)
+    return job.draws_samples * job.value_bytes * num_values
 
 
 def hidden_state_bytes(job: Job) -> int:

@@ -1,10 +1,11 @@
 """All that a job's memory depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from ds_finetune.models.shape import ModelShape
+from ds_finetune.models.tuning import Tuning
 from ds_finetune.planning.memory.layout import Layout, layout_of
 from ds_finetune.planning.memory.terms import BYTES_BY_PRECISION
 from ds_finetune.planning.plan import Plan
@@ -28,13 +29,15 @@ class Job:
     plan: Plan
     zero_config: dict[str, Any]  # the "zero_optimization" section
     has_dropout: bool = True
+    tuning: Tuning = field(default_factory=Tuning)
+    draws_samples: bool = False
 
     def zero(self, key: str) -> int:
         return int(self.zero_config.get(key, ZERO_DEFAULTS[key]))
 
     @cached_property
     def layout(self) -> Layout:
-        return layout_of(self.shape)
+        return layout_of(self.shape, self.tuning)
 
     @cached_property
     def value_bytes(self) -> int:
@@ -45,6 +48,11 @@ class Job:
     def num_tokens(self) -> int:
         """In a micro-batch."""
         return self.plan.micro_batch_size * self.block_size
+
+    @property
+    def num_forward_only_layers(self) -> int:
+        """The backward pass stops above the frozen layers, unless something below them is trained."""
+        return self.tuning.frozen_layers if self.tuning.frozen_embeddings and self.tuning.new_token_id is None else 0
 
     @property
     def accumulates(self) -> bool:

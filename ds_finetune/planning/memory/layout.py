@@ -1,10 +1,12 @@
 """How DeepSpeed lays the parameters out and divides them among the ranks. Sizes are in elements."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 
 from ds_finetune.models.shape import ModelShape
+from ds_finetune.models.tuning import Tuning
 from ds_finetune.planning.memory.terms import rounded_up
 
 
@@ -15,6 +17,7 @@ class Layout:
     matrices: tuple[int, ...]
     vectors: tuple[int, ...]
     num_trained: int
+    num_held: int  # frozen ones too
     num_per_layer: int
     largest: int
     largest_in_layer: int
@@ -22,24 +25,23 @@ class Layout:
 
     @property
     def groups(self) -> tuple[tuple[int, ...], ...]:
-        return self.matrices, self.vectors
+        return tuple(filter(None, (self.matrices, self.vectors)))
 
 
 @cache
-def layout_of(shape: ModelShape) -> Layout:
-    width, mlp_width, embedding = shape.width, shape.mlp_width, shape.num_embedding_parameters
-    layer_matrices = (3 * width * width, width * width, width * mlp_width, mlp_width * width)
-    layer_vectors = (width, width, 3 * width, width, width, width, mlp_width, width)
-    head = () if shape.tied_head else (embedding,)
-    matrices = (embedding, shape.num_positions * width, *layer_matrices * shape.num_layers, *head)
+def layout_of(shape: ModelShape, tuning: Tuning) -> Layout:
+    shapes = tuning.trained_shapes(shape)
+    sizes = {name: math.prod(size) for name, size in shapes.items()}
+    last_layer = [size for name, size in sizes.items() if f".h.{shape.num_layers - 1}." in name]
     return Layout(
-        matrices=matrices,
-        vectors=(*layer_vectors * shape.num_layers, width, width),
-        num_trained=shape.num_parameters,
-        num_per_layer=shape.num_layer_parameters,
-        largest=max(matrices),
-        largest_in_layer=max(layer_matrices),
-        embedding=embedding,
+        matrices=tuple(size for name, size in sizes.items() if len(shapes[name]) > 1),
+        vectors=tuple(size for name, size in sizes.items() if len(shapes[name]) == 1),
+        num_trained=sum(sizes.values()),
+        num_held=sum(map(math.prod, (shape.parameter_shapes() | shapes).values())),
+        num_per_layer=sum(last_layer),
+        largest=max(sizes.values()),
+        largest_in_layer=max(last_layer, default=0),
+        embedding=sizes.get("transformer.wte.weight", 0),
     )
 
 

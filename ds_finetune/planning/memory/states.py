@@ -44,7 +44,7 @@ def _unsharded(job: Job) -> States:
     is_mixed = value_bytes < FP32_BYTES
     gradients = {"gradients": value_bytes * layout.num_trained}
     device = {
-        "weights": value_bytes * job.shape.num_parameters,
+        "weights": value_bytes * job.layout.num_held,
         "master_weights": is_mixed * FP32_BYTES * layout.num_trained,
         "adam_moments": ADAM_BYTES * layout.num_trained,
     }
@@ -66,7 +66,7 @@ def _flat_on_device(job: Job, own: Slice) -> States:
     """Stages 1 and 2 without offload."""
     layout, value_bytes = job.layout, job.value_bytes
     device = {
-        "weights": value_bytes * job.shape.num_parameters,
+        "weights": value_bytes * job.layout.num_held,
         "master_weights": FP32_BYTES * own.size,  # a copy even in fp32
         "adam_moments": ADAM_BYTES * own.size,
     }
@@ -96,7 +96,7 @@ def _flat_on_device(job: Job, own: Slice) -> States:
 def _flat_offloaded(job: Job, own: Slice) -> States:
     """Stages 1 and 2 with the optimizer on the host."""
     layout, value_bytes = job.layout, job.value_bytes
-    device = {"weights": value_bytes * job.shape.num_parameters, "offload_scratch": value_bytes * layout.largest}
+    device = {"weights": value_bytes * job.layout.num_held, "offload_scratch": value_bytes * layout.largest}
     accumulates = job.accumulates and job.plan.zero_stage == 2
     host = added(
         _pinnable(job, "master_weights", FP32_BYTES, own.by_group),
@@ -145,7 +145,7 @@ def _sharded_weights(job: Job) -> States:
     shares = sub_groups(layout, num_ranks, job.zero("sub_group_size"))
     share, largest_share = sum(shares), max(shares)
     is_mixed = value_bytes < FP32_BYTES
-    weights = {"weights": value_bytes * rounded_up(job.shape.num_parameters, num_ranks)}
+    weights = {"weights": value_bytes * rounded_up(job.layout.num_held, num_ranks)}
     device = {"reduce_bucket": value_bytes * job.zero("reduce_bucket_size")} | _gathered(job, _num_persistent(job))
     # In fp16 the whole gradient buffer is searched for infinities, through a copy and a mask.
     overflow_test = {"overflow_test": (value_bytes + 1) * share * (job.plan.precision == "fp16")}
@@ -180,7 +180,7 @@ def _sharded_weights(job: Job) -> States:
         # Each reduced share is added to the host's sum on the GPU, where its norm is taken too.
         visiting = {"offload_transfer": job.on_cuda * value_bytes * embedding_share}
         interleaved = added(interleaved, visiting, _norm_copy(embedding_share))
-    head = _gathered(job, layout.embedding)
+    head = _gathered(job, job.shape.num_embedding_parameters)
     layers = _gathered(job, _num_reused(job) + _num_prefetched(job))
     return States(
         startup=[_sharding(job, weights)],
@@ -199,12 +199,12 @@ def _sharded_weights(job: Job) -> States:
 
 def _building(job: Job) -> Moment:
     """Below stage 3, each rank builds the whole model on the host."""
-    return Moment("start-up", host={"weights": job.value_bytes * job.shape.num_parameters})
+    return Moment("start-up", host={"weights": job.value_bytes * job.layout.num_held})
 
 
 def _sharding(job: Job, shards: Terms) -> Moment:
     """Under stage 3, each layer is made whole and then sharded. The shards are joined into one buffer on the host."""
-    whole = {"whole_tensors": job.value_bytes * job.layout.largest}
+    whole = {"whole_tensors": job.value_bytes * job.shape.num_embedding_parameters}
     if job.plan.offload == "all":
         return Moment("start-up", whole, added(shards, shards))
     return Moment("start-up", added(shards, whole), shards)
@@ -212,7 +212,7 @@ def _sharding(job: Job, shards: Terms) -> Moment:
 
 def _flattening(job: Job) -> Moment:
     """Stages 1 and 2 copy the trained weights into one buffer."""
-    weights = {"weights": job.value_bytes * job.shape.num_parameters}
+    weights = {"weights": job.value_bytes * job.layout.num_held}
     return Moment("start-up", weights | {"flattening_copy": job.value_bytes * job.layout.num_trained})
 
 
@@ -238,7 +238,7 @@ def _norm_copy(num_elements: int) -> Terms:
 
 def _whole_tensors(job: Job) -> Terms:
     """One that is being gathered or sent, beside one that is being written or cut into shards."""
-    return {"whole_tensors": 2 * FP32_BYTES * job.layout.largest}
+    return {"whole_tensors": 2 * FP32_BYTES * max(job.layout.largest, job.shape.num_embedding_parameters)}
 
 
 def _pinnable(job: Job, name: str, element_bytes: int, buffer_sizes: Iterable[int]) -> Terms:
@@ -272,4 +272,4 @@ def _num_prefetched(job: Job) -> int:
     """The matrix in use, and the prefetch, which ends with the matrix that fills it."""
     prefetch = min(job.zero("stage3_prefetch_bucket_size"), job.zero("stage3_max_live_parameters"))
     not_resident = job.shape.num_layers * job.shape.num_layer_parameters - _num_reused(job)
-    return min(not_resident, prefetch + 2 * job.layout.largest_in_layer)
+    return min(not_resident, prefetch + 2 * job.shape.width * max(job.shape.mlp_width, 3 * job.shape.width))

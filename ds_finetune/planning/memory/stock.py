@@ -28,8 +28,10 @@ def stock_passes(job: Job, *, is_eager: bool, autocasts: bool) -> Passes:
     attention_bytes = num_scores(job) * score_bytes if is_eager else FP32_BYTES * job.num_tokens * job.shape.num_heads
     cast_weights_bytes = autocasts * HALF_BYTES * job.shape.num_layer_parameters
     small_bytes = 2 * dropout_mask_bytes(job) + norm_statistics_bytes(job)
+    layer_bytes = hidden_bytes + wide_bytes + attention_bytes + cast_weights_bytes + small_bytes
     return Passes(
-        layer_bytes=hidden_bytes + wide_bytes + attention_bytes + cast_weights_bytes + small_bytes,
+        layer_bytes=layer_bytes,
+        frozen_layer_bytes=layer_bytes,
         checkpoint_bytes=full * num_hidden,
         other_bytes=dropout_mask_bytes(job),
         loss={

@@ -3,17 +3,15 @@
 import json
 import shutil
 import zlib
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ds_finetune.errors import TrainingError
 from ds_finetune.runs.record import ModelRecord
-from ds_finetune.training.tensor_files import TensorWriter, bytes_of
+from ds_finetune.weights.merging import MergedWeights
+from ds_finetune.weights.tensor_files import TensorWriter, bytes_of
 
 Checksums = dict[str, int]  # by parameter name
 
@@ -22,26 +20,29 @@ def write_model(
     folder: Path,
     model: ModelRecord,
     tokenizer_folder: Path,
-    shapes: Mapping[str, Iterable[int]],
-    tensors: Iterable[Tensor],
+    weights: MergedWeights,
+    card: str,
     dtype: torch.dtype = torch.float32,
 ) -> Checksums:
-    """Holds one of `tensors` at a time. They come in the order of `shapes`."""
+    """Holds one tensor at a time."""
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(tokenizer_folder, folder, copy_function=shutil.copyfile)
     config = model.config | {"dtype": str(dtype).removeprefix("torch.")}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    writer, checksums = TensorWriter(folder / "model.safetensors", shapes, dtype), {}
-    for name, tensor in zip(shapes, tensors, strict=True):
+    writer, checksums = TensorWriter(folder / "model.safetensors", weights.shapes, dtype), {}
+    for name, tensor in zip(weights.shapes, weights, strict=True):
         stored = tensor.to("cpu", dtype)
         checksums[name] = zlib.crc32(bytes_of(stored))
         writer.add(stored)
     writer.finish()
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    if model.tuning.lora_rank:
+        weights.write_adapter(folder / "adapter")
     return checksums
 
 
-def reload_checked(folder: Path, checksums: Checksums) -> tuple[Any, Any]:
-    """Loads the export as a user would. Returns the model and the tokenizer."""
+def reload_checked(folder: Path, checksums: Checksums) -> None:
+    """Loads the export as a user would."""
     model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     problems = [f"{kind.replace('_', ' ')}: {sorted(found)}" for kind, found in loading.items() if found]
@@ -62,4 +63,3 @@ def reload_checked(folder: Path, checksums: Checksums) -> tuple[Any, Any]:
         raise TrainingError(
             "The trained model's predictions are not finite, so it was not kept.\nLower --learning-rate."
         )
-    return model, tokenizer

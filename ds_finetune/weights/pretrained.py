@@ -1,4 +1,4 @@
-"""Streams pretrained weights into the engine. Only the first rank reads, and it holds one tensor at a time."""
+"""Reads a pretrained model's weights, one tensor at a time."""
 
 import zipfile
 from collections.abc import Callable, Sequence
@@ -10,26 +10,20 @@ from torch import Tensor
 
 from ds_finetune.errors import TrainingError
 from ds_finetune.runs.record import ModelRecord
-from ds_finetune.training.ranks import Ranks
-from ds_finetune.training.shards import ShardedState
-from ds_finetune.training.tensor_files import TensorReader
+from ds_finetune.weights.tensor_files import TensorReader
 
 TOKEN_MATRICES = ("transformer.wte.weight", "lm_head.weight")
 _DOWNLOAD_AGAIN = "Copy or download the model again."
 
 
-def load_pretrained(weights: ShardedState, model: ModelRecord, paths: Sequence[Path], ranks: Ranks) -> None:
-    stored = _StoredWeights(model, paths) if ranks.is_first else None
-    for name, shape in weights.shapes.items():
-        weights.set(name, stored.read(name, shape) if stored else None)
-
-
-class _StoredWeights:
+class PretrainedWeights:
     def __init__(self, model: ModelRecord, paths: Sequence[Path]) -> None:
         self._model = model
+        self.shapes = model.shape.parameter_shapes()
         self._readers = _open_all(paths)
 
-    def read(self, name: str, shape: torch.Size) -> Tensor:
+    def read(self, name: str) -> Tensor:
+        shape = self.shapes[name]
         # The original GPT-2 files lack the prefix, and some keep a tied weight under the head's name alone.
         keys = [name, name.removeprefix("transformer.")]
         if name in TOKEN_MATRICES and self._model.shape.tied_head:

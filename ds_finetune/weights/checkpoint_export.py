@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,11 +10,15 @@ from typing import Self
 from ds_finetune.config import Precision
 from ds_finetune.errors import InputError, TrainingError
 from ds_finetune.models.base import Pretrained
-from ds_finetune.runs.checkpoint import MANIFEST_NAME, MOMENTS, Checkpoint, Damaged, Manifest, moment_name
+from ds_finetune.runs.card import model_card
+from ds_finetune.runs.checkpoint import MANIFEST_NAME, Checkpoint, Damaged, Manifest
 from ds_finetune.runs.checkpoints import best_step
+from ds_finetune.runs.files import read_lines
 from ds_finetune.runs.folder import RunFolder
-from ds_finetune.training.export import reload_checked, write_model
-from ds_finetune.training.tensor_files import DTYPES, TensorReader
+from ds_finetune.weights.export import reload_checked, write_model
+from ds_finetune.weights.merging import MergedWeights
+from ds_finetune.weights.pretrained import PretrainedWeights
+from ds_finetune.weights.tensor_files import DTYPES, TensorReader
 
 
 @dataclass(frozen=True)
@@ -36,17 +41,25 @@ class SoundCheckpoint:
         except Damaged as how:
             raise InputError(f"{path} is damaged: {how}.\nTake another checkpoint.") from None
 
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.path.absolute().parent.parent)
+
+    def weights(self) -> MergedWeights:
+        model, stored = self.manifest.model, TensorReader(self.path / name for name in self.manifest.files)
+        pretrained = PretrainedWeights(model, model.weight_files()) if model.tuning.is_partial else None
+        return MergedWeights(model, stored.read, pretrained)
+
     def export(self, target: RunFolder, precision: Precision) -> None:
-        stored = TensorReader(self.path / name for name in self.manifest.files)
-        moments = tuple(moment_name(moment, "") for moment in MOMENTS)
-        shapes = {name: shape for name, shape in stored.shapes.items() if not name.startswith(moments)}
+        model, step, record = self.manifest.model, self.manifest.step, None
+        with suppress(InputError):  # an export is the way out of a folder whose record is lost
+            record = self.run.read()
+        metrics = [*read_lines(self.run.metrics_file), {"step": step, "eval_loss": self.manifest.eval_loss}]
+        card = model_card(model, step, record, metrics)
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                tokenizer = self._tokenizer_folder(Path(scratch))
-                tensors = map(stored.read, shapes)
-                checksums = write_model(
-                    target.staged_export, self.manifest.model, tokenizer, shapes, tensors, DTYPES[precision]
-                )
+                tokenizer = self.tokenizer_folder(Path(scratch))
+                checksums = write_model(target.staged_export, model, tokenizer, self.weights(), card, DTYPES[precision])
             reload_checked(target.staged_export, checksums)
             target.publish_export()
         except OSError as error:
@@ -56,12 +69,12 @@ class SoundCheckpoint:
         finally:
             shutil.rmtree(target.staged_export, ignore_errors=True)
 
-    def _tokenizer_folder(self, scratch: Path) -> Path:
+    def tokenizer_folder(self, scratch: Path) -> Path:
         """Its run's, or for a checkpoint that was copied out of it, the pretrained model's."""
-        of_run = RunFolder(self.path.absolute().parent.parent).tokenizer
-        if of_run.is_dir():
-            return of_run
+        if self.run.tokenizer.is_dir():
+            return self.run.tokenizer
         vocabulary = Pretrained.open(self.manifest.model.name).vocabulary
         vocabulary = vocabulary.with_separator_token() if self.manifest.adds_separator_token else vocabulary
         vocabulary.save(scratch, num_positions=self.manifest.model.shape.num_positions)
+        self.manifest.model.data_format.save(scratch)
         return scratch

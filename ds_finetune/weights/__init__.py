@@ -1,0 +1,1 @@
+"""Whole tensors on disk: pretrained weights in, and models out."""

@@ -1,19 +1,20 @@
 """Fine-tunes real models on real data, and scores them before and after with stock transformers.
 
-    DS_FINETUNE_DATA=folder python -m benchmarks.real_data
+    DS_FINETUNE_DATA=folder python -m benchmarks.real_data [TASK ...]
 
-The folder holds shakespeare.txt and gsm8k_test.jsonl; docs/development.md names their origins.
+docs/development.md names the files that the folder holds.
 """
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from benchmarks.one_launch import ROOT
 
@@ -41,22 +42,52 @@ def shakespeare(data: Path, scratch: Path) -> dict:
     return {when: loss_in_blocks(name, text[-12_000:], 128) for when, name in (("before", model), ("after", run))}
 
 
-def gsm8k(data: Path, scratch: Path) -> dict:
-    command = [
-        *(BIN / "ds-finetune", "train", "--json", "--model", "openai-community/gpt2"),
-        *("--train-file", data / "gsm8k_test.jsonl", "--block-size", 512, "--global-batch-size", 2),
-        *("--max-steps", 15, "--validation-fraction", 0.02, "--output-dir", scratch / "gsm8k"),
-    ]
-    result = json.loads(subprocess.check_output(list(map(str, command))))
+def run_command(*arguments: object) -> dict:
+    return json.loads(subprocess.check_output([BIN / "ds-finetune", *map(str, arguments), "--json"]))
+
+
+def losses(result: dict) -> dict:
     return {"before": result["initial_eval_loss"], "after": result["final_eval_loss"]}
+
+
+def gsm8k(data: Path, scratch: Path, model: str = "openai-community/gpt2", num_steps: int = 15) -> dict:
+    return losses(
+        run_command(
+            *("train", "--model", model, "--train-file", data / "gsm8k_test.jsonl", "--block-size", 512),
+            *("--global-batch-size", 2, "--max-steps", num_steps, "--validation-fraction", 0.02),
+            *("--output-dir", scratch / "gsm8k", "--overwrite-output-dir"),
+        )
+    )
+
+
+def answers(data: Path, scratch: Path) -> dict:
+    result = gsm8k(data, scratch, "distilbert/distilgpt2", num_steps=20)
+    question = "Tom has 3 boxes with 12 pencils in each. He gives away 5 pencils. How many are left?"
+    samples = run_command("generate", scratch / "gsm8k", "--prompt", question, "--num-samples", 10, "--seed", 0)
+    return result | {"ended_by_themselves": sum(sample["finished"] for sample in samples["samples"]), "of": 10}
+
+
+def proteins(data: Path, scratch: Path) -> dict:
+    """ProtGPT2's tokenizer on a small model with random weights."""
+    model = scratch / "small"
+    config = GPT2Config(n_layer=2, n_embd=64, n_head=2, n_positions=512, bos_token_id=0, eos_token_id=0)
+    torch.manual_seed(0)
+    GPT2LMHeadModel(config).save_pretrained(model)
+    shutil.copy(data / "protgpt2-tokenizer/tokenizer.json", model)
+    flags = ["--epochs", 1, "--global-batch-size", 4, "--learning-rate", 5e-3, "--output-dir", scratch / "family"]
+    result = run_command("train", "--model", model, "--train-file", data / "luciferase_2250.fasta", *flags)
+    designs = run_command("generate", scratch / "family", "--num-samples", 10, "--seed", 0)
+    return losses(result) | {"designs": len(designs.pop("samples")), **designs}
 
 
 def main() -> int:
     data = Path(os.environ["DS_FINETUNE_DATA"])
+    tasks = {task.__name__: task for task in (shakespeare, gsm8k, answers, proteins)}
     with tempfile.TemporaryDirectory() as scratch:
-        results = {task.__name__: task(data, Path(scratch)) for task in (shakespeare, gsm8k)}
+        results = {name: tasks[name](data, Path(scratch)) for name in sys.argv[1:] or tasks}
     print(json.dumps(results, indent=2))
-    return 0 if results["shakespeare"]["after"] <= SHAKESPEARE_LIMIT else 1
+    has_learned = all(result["after"] < result["before"] for result in results.values())
+    return not has_learned or results.get("shakespeare", {}).get("after", 0) > SHAKESPEARE_LIMIT
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ def our_passes(job: Job) -> Passes:
     layer_bytes = 5 * hidden_bytes + 2 * wide_bytes + _attention_bytes(job) + 2 * dropout_mask_bytes(job)
     # The residual's gradient, beside the GELU's or the scores'. By the time of the scores, the MLP's share is freed.
     scores_bytes = FP32_BYTES * num_scores(job) * _keeps_scores(job) - 2 * wide_bytes - 2 * hidden_bytes
-    scratch_bytes = hidden_bytes + max(wide_bytes, scores_bytes)
+    # With LoRA, the GELU gets a gradient from the matrix and one from its adapter, and they are summed.
+    scratch_bytes = hidden_bytes + max((2 if job.tuning.lora_rank else 1) * wide_bytes, scores_bytes)
     layer_bytes += norm_statistics_bytes(job)
     return Passes(
         layer_bytes=layer_bytes + len(LORA_TARGETS) * job.value_bytes * job.num_tokens * job.tuning.lora_rank,
@@ -74,7 +75,9 @@ def _keeps_scores(job: Job) -> bool:
 def _attention_bytes(job: Job) -> int:
     if _keeps_scores(job):
         # In fp32: queries, keys and values; the probabilities, their mask, and what is left of them.
-        return 3 * FP32_BYTES * (job.num_tokens * job.shape.width + num_scores(job))
+        # A single row's values are not copied, so they keep the tensor that also holds the queries and keys.
+        is_uncopied = job.plan.micro_batch_size == 1 and job.value_bytes == FP32_BYTES
+        return FP32_BYTES * ((3 + 2 * is_uncopied) * job.num_tokens * job.shape.width + 3 * num_scores(job))
     # Each layer makes its own additive copy of the mask that keeps documents apart.
     mask_bytes = job.value_bytes * job.num_tokens * job.block_size
     log_sum_bytes = FP32_BYTES * job.num_tokens * job.shape.num_heads

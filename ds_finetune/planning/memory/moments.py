@@ -45,7 +45,7 @@ def walk(job: Job, states: States, passes: Passes) -> Iterator[Moment]:
     # Memory is linear in the layer, but for a step where the recomputed layers begin.
     for layer in {num_layers, max(job.plan.checkpointed_layers, lowest + 1), lowest + 1}:
         own = {"activations": passes.layer_bytes if layer > num_frozen else passes.frozen_layer_bytes}
-        yield moment("backward", backward, saved(layer - 1), own, gradients_above(layer), scratch)
+        yield moment("backward", backward, states.in_layer, saved(layer - 1), own, gradients_above(layer), scratch)
     in_layers = gradients_above(0)
     other_copies = [embedding_gradient] * (passes.num_embedding_gradients - 1)
     yield moment("backward", backward, in_layers, *other_copies, {"activations": passes.checkpoint_bytes})

@@ -21,6 +21,7 @@ class States:
     forward: Terms = field(default_factory=dict)
     head: Terms = field(default_factory=dict)  # from the loss to the end of the backward pass
     backward: Terms = field(default_factory=dict)
+    in_layer: Terms = field(default_factory=dict)  # in the backward pass, until it has left the layers
     gradient_bytes_per_layer: int = 0  # what the backward pass leaves behind it
     reducing_layer: Terms = field(default_factory=dict)
     reducing_last: Terms  # the embedding's gradient comes last
@@ -150,9 +151,8 @@ def _sharded_weights(job: Job) -> States:
     # In fp16 the whole gradient buffer is searched for infinities, through a copy and a mask.
     overflow_test = {"overflow_test": (value_bytes + 1) * share * (job.plan.precision == "fp16")}
     embedding_share = rounded_up(layout.embedding, num_ranks)
-    # For the reduce-scatter, gradients are copied into the order of the ranks.
-    interleaving_bytes = value_bytes * (num_ranks > 1)
-    interleaved = {"reduce_copy": interleaving_bytes * layout.embedding}
+    # For the reduce-scatter, a gradient that does not divide among the ranks is copied and padded.
+    interleaved = {"reduce_copy": value_bytes * layout.embedding * bool(layout.embedding % num_ranks)}
     if job.plan.offload == "none":
         host: Terms = {}
         device |= weights | {
@@ -181,16 +181,17 @@ def _sharded_weights(job: Job) -> States:
         visiting = {"offload_transfer": job.on_cuda * value_bytes * embedding_share}
         interleaved = added(interleaved, visiting, _norm_copy(embedding_share))
     head = _gathered(job, job.shape.num_embedding_parameters)
-    layers = _gathered(job, _num_reused(job) + _num_prefetched(job))
+    # A layer that is being recomputed holds all of its matrices.
+    num_recomputed = job.shape.num_layer_parameters * (job.plan.checkpointed_layers > 0)
     return States(
         startup=[_sharding(job, weights)],
         device=device,
         host=host,
-        forward=layers,
+        forward=_gathered(job, _num_in_flight(job, 0)),
         head=head,
-        backward=layers,
+        in_layer=_gathered(job, _num_in_flight(job, num_recomputed)),
         reducing_layer=_bucket_copy(job),
-        reducing_last=added(_embedding_gradient(job), interleaved),
+        reducing_last=added(head, _embedding_gradient(job), interleaved),
         update=update,
         host_update=host_update,
         whole_tensor=_whole_tensors(job),
@@ -238,7 +239,9 @@ def _norm_copy(num_elements: int) -> Terms:
 
 def _whole_tensors(job: Job) -> Terms:
     """One that is being gathered or sent, beside one that is being written or cut into shards."""
-    return {"whole_tensors": 2 * FP32_BYTES * max(job.layout.largest, job.shape.num_embedding_parameters)}
+    embedding = job.shape.num_embedding_parameters  # which is loaded even if it is frozen
+    shard = rounded_up(embedding, job.plan.num_ranks) * (job.plan.zero_stage == 3)
+    return {"whole_tensors": FP32_BYTES * max(2 * job.layout.largest, embedding + shard)}
 
 
 def _pinnable(job: Job, name: str, element_bytes: int, buffer_sizes: Iterable[int]) -> Terms:
@@ -268,8 +271,9 @@ def _num_reused(job: Job) -> int:
     return min(num_in_layers, max(0, job.zero("stage3_max_reuse_distance") // 2 - job.shape.num_embedding_parameters))
 
 
-def _num_prefetched(job: Job) -> int:
-    """The matrix in use, and the prefetch, which ends with the matrix that fills it."""
+def _num_in_flight(job: Job, num_held: int) -> int:
+    """What stays gathered, the matrix in use, and the prefetch, which ends with the matrix that fills it."""
     prefetch = min(job.zero("stage3_prefetch_bucket_size"), job.zero("stage3_max_live_parameters"))
-    not_resident = job.shape.num_layers * job.shape.num_layer_parameters - _num_reused(job)
-    return min(not_resident, prefetch + 2 * job.shape.width * max(job.shape.mlp_width, 3 * job.shape.width))
+    matrix = job.shape.width * max(job.shape.mlp_width, 3 * job.shape.width)
+    num_gathered = _num_reused(job) + prefetch + max(2 * matrix, num_held)
+    return min(num_gathered, job.shape.num_layers * job.shape.num_layer_parameters)

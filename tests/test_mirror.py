@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import s3fs
 
+from ds_finetune.mirroring.mirror import Mirror
 from ds_finetune.mirroring.remote import Remote, without_secrets
 from ds_finetune.runs.folder import RunFolder
-from tests.processes import BIN, RUN, TIMEOUT_SECONDS, command, events, finish, learned, started, wait_for
+from tests.processes import BIN, RUN, TIMEOUT_SECONDS, command, cut_back, events, finish, learned, started, wait_for
 from tests.s3_server import WEED, Relay, seaweedfs
 
 SECRET = "a-dummy-secret-key"
@@ -79,6 +80,8 @@ def test_an_outage_delays_the_mirror_and_a_new_machine_resumes_from_it_alone(rel
 @pytest.mark.slow
 def test_a_mounted_folder_is_a_remote_too(cli, tiny_model, story):
     flags = ["train", "--model", tiny_model, "--train-file", story, "--max-steps", 4, "--remote", "drive/run"]
+    assert cli(*flags, "--output-dir", "first").is_refusal("may not be mounted")
+    Path("drive").mkdir()
     assert cli(*flags, "--output-dir", "first").code == 0
     drive = RunFolder(Path("drive/run"))
     assert [each.step for each in drive.checkpoints.all()] == [4, 3]
@@ -86,6 +89,14 @@ def test_a_mounted_folder_is_a_remote_too(cli, tiny_model, story):
     assert "has finished" in cli(*flags, "--output-dir", "second").err
     assert Path("second/model.safetensors").read_bytes() == Path("first/model.safetensors").read_bytes()
 
+    # A copy that is behind must not take the newer checkpoint away.
+    behind = cut_back(RunFolder(Path("first")), "behind", 3)
+    with closing(Mirror(behind, "drive/run", replaces_another_run=False)) as mirror:
+        assert not mirror.finish(behind.read(), 1, lambda: False)
+    assert "beyond this copy" in events("warning", behind)[-1]["message"]
+    assert drive.checkpoints.survey().step == 4
+
+    shutil.rmtree("first/checkpoints")
     record = json.loads(drive.record_file.read_text())
     drive.record_file.write_text(json.dumps(record | {"run_id": "another", "state": "stopped"}))
     assert cli(*flags, "--output-dir", "first").is_refusal("another run")

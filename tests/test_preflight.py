@@ -215,3 +215,18 @@ def test_run_clms_flags_are_ours_by_other_names(cli, protein_model):
     assert (schedule["num_steps"], schedule["num_warmup_steps"], schedule["decay"]) == (10, 5, "cosine")
     assert "--logging_steps has no effect" in outcome.err
     assert cli("train", *from_protgpt2s_card, "--tokenizer_name", "gpt2").is_refusal("not the model's own")
+
+
+@pytest.mark.parametrize("name", ["inputs/talks.txt", "checkpoints/mine.pt", "README.md"])
+def test_even_overwriting_spares_what_is_neither_a_runs_nor_a_models(dry_run, name):
+    Path("project", name).parent.mkdir(parents=True)
+    Path("project", name).touch()
+    assert dry_run("--output-dir", "project", "--overwrite-output-dir").is_refusal("which a run would replace")
+
+
+def test_a_stop_or_a_rate_that_comes_while_a_start_is_prepared_is_kept(tiny_model, story):
+    with opened(tiny_model, story) as folder:
+        prepared = folder.read()
+        folder.change(lambda record: record.asked_to_stop().adjusted(0.5))
+        folder.begin(prepared)
+    assert (folder.read().stop_reason, folder.read().schedule.peak_learning_rate) == ("`ds-finetune stop`", 0.5)

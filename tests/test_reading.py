@@ -352,3 +352,13 @@ def test_checking_a_run_imports_no_heavy_library(tiny_model, story):
     flags = ["train", "--dry-run", "--model", tiny_model, "--train-file", story]
     finished = subprocess.run([sys.executable, "-c", script, *flags], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_a_passage_is_joined_or_its_loss_is_named(prepare):
+    dolly = prepare("a.jsonl", lines({"instruction": "Sum up.", "context": "A tale.", "response": "Sad."}), "--dump")
+    assert dolly.documents == [f"Sum up.\n\nA tale.<sep>Sad.{END}"]
+    outcome = prepare(
+        "a.jsonl", lines({"question": "Who?", "context": "A tale.", "answer": "Me."}), "--separator", r"\n"
+    )
+    assert 'without the "context"' in outcome.err
+    assert "backslash" in outcome.err

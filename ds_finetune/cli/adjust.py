@@ -7,7 +7,6 @@ from pathlib import Path
 from ds_finetune.cli.flags import Parser
 from ds_finetune.errors import Faults, InputError
 from ds_finetune.runs.folder import RunFolder
-from ds_finetune.runs.record import RunRecord
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -25,10 +24,7 @@ def run(arguments: Sequence[str]) -> None:
             "To train on, give `ds-finetune resume` more --max-steps and the --learning-rate."
         )
 
-    def adjusted(record: RunRecord) -> RunRecord:
-        return record.model_copy(update={"schedule": record.schedule.with_peak(config.learning_rate)})
-
-    folder.change(adjusted)
+    folder.change(lambda record: record.adjusted(config.learning_rate))
     schedule, step = folder.read().schedule, folder.last_step()
     change = f"The peak rate goes from {before.schedule.peak_learning_rate:g} to {config.learning_rate:g}"
     if before.state != "running":  # or the ranks record it, at the step where it takes effect

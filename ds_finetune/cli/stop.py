@@ -11,6 +11,7 @@ from ds_finetune.errors import Faults
 from ds_finetune.runs.console import make_console
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.locks import is_in_use
+from ds_finetune.runs.record import RunRecord
 
 POLL_SECONDS = 0.2
 
@@ -23,9 +24,9 @@ def run(arguments: Sequence[str]) -> None:
     options = parser.parse(arguments, faults)
     faults.raise_if_any()
     folder = RunFolder(options.run)
-    # Asked for whether or not its lock can be seen, since not every shared file system shows another node's.
-    was_running = folder.read().state == "running" and folder.update(stop_reason="`ds-finetune stop`")
     was_in_use = is_in_use(folder.path)
+    # Also where no lock can be seen, since not every shared file system shows another node's.
+    was_running = (folder.read().state == "running" or was_in_use) and folder.change(RunRecord.asked_to_stop)
     with make_console(sys.stderr).status("Waiting for the run to save"):
         while was_running and not options.no_wait and is_in_use(folder.path):
             time.sleep(POLL_SECONDS)

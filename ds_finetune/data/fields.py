@@ -15,6 +15,7 @@ TEXT_NAMES = ("text", "content")
 PROTEIN_NAMES = ("sequence", "seq")
 PROMPT_NAMES = ("prompt", "question", "instruction", "input")
 RESPONSE_NAMES = ("response", "completion", "answer", "output")
+PASSAGE_NAMES = ("input", "context")
 
 Fields = dict[str, str]  # a field's name by its role
 Records = Iterable[tuple[int, object]]  # by line; a BadRecord stands in for one that could not be parsed
@@ -35,7 +36,7 @@ def documents_from_records(records: Records, settings: DataSettings, report: Rea
                 report.kind = ", ".join(f'{role} in "{name}"' for role, name in fields.items())
             values = {role: _text_of(record, role, name) for role, name in fields.items()}
             if "prompt" in fields and not settings.prompt_field:
-                values["prompt"] = _with_input(values["prompt"], fields["prompt"], record, report)
+                values["prompt"] = _with_passages(values["prompt"], fields, record, report, line)
         except BadRecord as error:
             report.bad(error, line)
             continue
@@ -80,13 +81,16 @@ def _chosen_fields(names: list[str], settings: DataSettings, report: ReadReport,
     )
 
 
-def _with_input(prompt: str, prompt_name: str, record: Mapping[str, object], report: ReadReport) -> str:
-    """An instruction is followed by its input, which any record may leave out."""
-    name = next((name for name in record if _plain(name) == "input"), None)
-    if _plain(prompt_name) != "instruction" or name is None or not (text := _text_of(record, "prompt", name)).strip():
-        return prompt
-    report.kind = report.kind.replace(f'"{prompt_name}",', f'"{prompt_name}" and "{name}",')
-    return f"{prompt}\n\n{text}"
+def _with_passages(prompt: str, fields: Fields, record: Mapping[str, object], report: ReadReport, line: int) -> str:
+    """An instruction is followed by its input or context, which any record may leave out."""
+    for name in (name for name in record if _plain(name) in PASSAGE_NAMES and name not in fields.values()):
+        if _plain(fields["prompt"]) != "instruction":
+            if record[name]:
+                report.count("kept", f'without the "{name}" that goes with the prompt', line)
+        elif (text := _text_of(record, "prompt", name)).strip():
+            report.kind = report.kind.replace(f'"{fields["prompt"]}",', f'"{fields["prompt"]}" and "{name}",')
+            prompt = f"{prompt}\n\n{text}"
+    return prompt
 
 
 def _documents(values: dict[str, str], line: int, report: ReadReport) -> Iterable[Document]:

@@ -196,6 +196,8 @@ def _other_warnings(
         yield f"Found {counted(len(shared), 'held-out document')} in the training data too. {effect}."
     if num_cut := int((spans["is_protein"] & (lengths(spans) > dataset.training.block_size)).sum()):
         yield f"Found {counted(num_cut, 'protein')} longer than a row. Each goes on in the next; see --block-size."
+    if "\\n" in config.separator or "\\t" in config.separator:
+        yield "--separator holds a backslash, which is trained on as it is. For a newline, type $'\\n' in the shell."
     corpora = training + held_out
     unused = [] if any(corpus.has_pairs for corpus in corpora) else ["separator", "too_long"]
     if all(corpus.kind in ("text", "proteins") for corpus in corpora):

@@ -84,4 +84,4 @@ def _describe_stop(folder: RunFolder) -> str:
         return f"The model is in {folder.path}, but it has not reached {record.settings.remote}.\nTo send it: {command}"
     step = folder.checkpoints.newest_step()
     saved = f"Step {step:,} of {record.schedule.num_steps:,} is saved" if step else "Nothing was saved yet"
-    return f"Stopped on {record.stop_reason}. {saved}.\nTo go on, run the same command, or: {command}"
+    return f"Stopped on {record.stop_reason}. {saved}.\nTo go on: {command}"

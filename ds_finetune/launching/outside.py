@@ -31,7 +31,7 @@ JOINING_TIMEOUT = timedelta(minutes=30)
 PREPARATION_TIMEOUT = timedelta(days=1)
 RANK_LOST = (
     "Another rank died or stalled. If the launcher reports exit code -9, the host may have run out of memory.\n"
-    "Run the same command to go on from the last checkpoint; --host-memory plans for less."
+    "`ds-finetune resume` goes on from the last checkpoint, and --host-memory plans for less."
 )
 
 

@@ -45,6 +45,7 @@ def merged_settings(stored: RunConfig, given: RunConfig, faults: Faults) -> tupl
     # One of each pair would otherwise be hidden by the stored other.
     for name, other, nothing in (
         ("epochs", "max_steps", None),
+        ("warmup_fraction", "warmup_steps", None),
         ("train_file", "dataset", None),
         ("dataset", "train_file", ()),
     ):

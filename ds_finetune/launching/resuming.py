@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ds_finetune.config import RunConfig
+from ds_finetune.config import RunConfig, flag
 from ds_finetune.data.cache import Show
 from ds_finetune.data.preparation import find_sources, prepare_data
 from ds_finetune.errors import Faults, InputError
@@ -16,6 +16,7 @@ from ds_finetune.planning.gpus import detect_gpus
 from ds_finetune.planning.hardware import Hardware
 from ds_finetune.planning.replanning import staying_close_to
 from ds_finetune.planning.request import Request
+from ds_finetune.planning.schedule import schedule_warnings
 from ds_finetune.runs.console import showing_status
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.record import RunRecord, installed_versions
@@ -52,7 +53,7 @@ def check_resumed_run(
     resets_rate = invocation.only_resumes and given.is_given("learning_rate")
     schedule = continued_schedule(stored.schedule, before, settings, resets_rate=resets_rate)
     record = stored.model_copy(update={"settings": settings, "schedule": schedule, "versions": installed_versions()})
-    run = CheckedRun(record, [])
+    run = CheckedRun(record, schedule_warnings(_as_given(settings, given), schedule, stored.data.held_out.num_rows))
     vocabulary = folder.vocabulary()
     check_sample_prompts(settings, record.model.data_format, vocabulary, record.model.shape, faults)
     with faults.collecting(), showing_status(invocation.console, "Reading the data") as show:
@@ -78,6 +79,11 @@ def check_resumed_run(
     if schedule.peak_learning_rate != settings.learning_rate:
         run.resumption.append(f"the peak rate stays at {schedule.peak_learning_rate:g}, as adjusted")
     return run
+
+
+def _as_given(settings: RunConfig, given: RunConfig) -> RunConfig:
+    """Stored settings all count as given, which would bring warnings about flags that nobody passed."""
+    return given.with_defaults(dict(settings))
 
 
 def _finished(stored: RunRecord, settings: RunConfig, changes: list[str], folder: RunFolder) -> CheckedRun:
@@ -120,6 +126,13 @@ def _check_data(run: CheckedRun, given: RunConfig, folder: RunFolder, vocabulary
     if has_own_tokens and (not all(map(Path.exists, paths)) or (settings.dataset and not is_given)):
         if gone := [str(path) for path in paths if not path.exists()]:
             run.warnings.append(f"{', '.join(gone)} cannot be found, so the run goes on with its own copy of the data.")
+        stored = {name: getattr(folder.read().settings, name) for name in sorted(JUDGED_BY_TOKENS)}
+        run.warnings += [
+            f"{flag(name)} has no effect on the run's own copy."
+            for name, value in stored.items()
+            if getattr(settings, name) != value and given.is_given(name)
+        ]
+        record.settings = settings.model_copy(update=stored)
         return
 
     faults = Faults()

@@ -25,6 +25,7 @@ class Mirror:
         self._url = url
         self._replaces_another_run = replaces_another_run
         self._last_progress_time = time.monotonic()
+        self._furthest_bytes: dict[str, int] = {}
         self._final_record: RunRecord | None = None
         self._is_current = threading.Event()
         self._is_closed = threading.Event()
@@ -33,7 +34,7 @@ class Mirror:
     def finish(self, record: RunRecord, patience_seconds: float, should_give_up: Callable[[], bool]) -> bool:
         """Waits until all is uploaded, with `record` last. Returns False if nothing moved for too long."""
         self._final_record = record
-        self._note_progress()
+        self._last_progress_time = time.monotonic()
         while not self._is_current.wait(POLL_SECONDS):
             if should_give_up() or time.monotonic() - self._last_progress_time > patience_seconds:
                 return False
@@ -97,6 +98,11 @@ class Mirror:
                 raise InputError("it holds another run")
             remote.remove([name for name in sizes if name.startswith(("checkpoints/", "inputs/"))])
             sizes = remote.sizes()
+        own = self._folder.checkpoints
+        if ahead := [
+            step for step in remote.manifests(sizes) if step > own.newest_step() and not own.has_set_aside(step)
+        ]:
+            raise InputError(f"it holds step {max(ahead):,}, which is beyond this copy. Stop and resume to fetch that")
         # Only the final record may say that the model is there.
         self._upload_record(remote, record.model_copy(update={"state": "running", "exported_step": None}))
         return sizes
@@ -123,7 +129,7 @@ class Mirror:
         """By the local rule. It also clears what unfinished uploads left, but not of checkpoints still to come."""
         local_steps = {checkpoint.step for checkpoint in self._folder.checkpoints.all()}
         for step in [step for step in manifests if step > max(local_steps, default=step)]:
-            del manifests[step]  # the run has gone back behind it
+            del manifests[step]  # it has been set aside here
         losses = {step: manifest.eval_loss for step, manifest in manifests.items()}
         for step in steps_to_drop(losses, record.settings.keep_checkpoints):
             del manifests[step]
@@ -144,14 +150,15 @@ class Mirror:
             remote.upload(file, self._name(path), self._note_progress)
 
     def _upload_record(self, remote: Remote, record: RunRecord) -> None:
-        # No progress is noted for this: a storage that takes only small files must not keep us waiting for ever.
-        remote.upload(io.BytesIO(record.model_dump_json(indent=2).encode()), "run.json", lambda: None)
+        remote.upload(io.BytesIO(record.model_dump_json(indent=2).encode()), "run.json", self._note_progress)
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self._folder.path).as_posix()
 
-    def _note_progress(self) -> None:
-        self._last_progress_time = time.monotonic()
+    def _note_progress(self, name: str, sent_bytes: int) -> None:
+        """Sending the same bytes again is none, or a full remote would keep us waiting for ever."""
+        if sent_bytes > self._furthest_bytes.get(name, 0):
+            self._furthest_bytes[name], self._last_progress_time = sent_bytes, time.monotonic()
 
 
 class _Pruned(Exception):

@@ -66,6 +66,8 @@ class Remote:
     def sizes(self) -> dict[str, int]:
         """Of every file, in bytes. It fails, rather than finds nothing, if the storage is out of reach."""
         self._storage.invalidate_cache()
+        if self._is_mounted and not (parent := Path(self._root).parent).is_dir():
+            raise OSError(f"{parent} does not exist, so it may not be mounted")
         try:
             self._storage.ls(self._root)
         except FileNotFoundError:
@@ -94,8 +96,8 @@ class Remote:
         with self._storage.open(f"{self._root}/{name}", "rb") as source, path.open("wb") as target:
             shutil.copyfileobj(source, target, CHUNK_BYTES)
 
-    def upload(self, source: BinaryIO, name: str, on_progress: Callable[[], None]) -> None:
-        """The file appears whole or not at all."""
+    def upload(self, source: BinaryIO, name: str, on_progress: Callable[[str, int], None]) -> None:
+        """The file appears whole or not at all. `on_progress` is told its name and the bytes sent so far."""
         path = f"{self._root}/{name}"
         if self._is_mounted:
             self._storage.makedirs(path.rpartition("/")[0], exist_ok=True)
@@ -103,12 +105,14 @@ class Remote:
         try:
             while chunk := source.read(CHUNK_BYTES):
                 target.write(chunk)
-                on_progress()
+                on_progress(name, source.tell())
             target.close()
         except BaseException:
             with suppress(Exception):
                 target.close() if self._is_mounted else target.discard()
-            if not self._is_mounted:
+            if self._is_mounted:
+                Path(path + PARTIAL_SUFFIX).unlink(missing_ok=True)
+            else:
                 target.closed = True  # or its collection would commit what was written
             raise
         if self._is_mounted:

@@ -42,7 +42,10 @@ def _restore(folder: RunFolder, remote: Remote, say: Callable[[str], None], has_
     is_same_run = has_own_run and folder.read().run_id == record.run_id
     if not is_same_run and not any(name.endswith(MANIFEST_NAME) for name in sizes) and record.state != "done":
         return  # it saved nothing, so it may be replaced
-    if not is_same_run and (folder.checkpoints.all() or (not has_own_run and other_files(folder.path))):
+    has_own_work = (
+        (folder.checkpoints.all() or folder.read().exported_step) if has_own_run else other_files(folder.path)
+    )
+    if not is_same_run and has_own_work:
         raise InputError(f"--remote {remote.url} holds another run than {folder.path} does.\n{other_place}")
 
     survey = folder.checkpoints.survey()
@@ -52,6 +55,11 @@ def _restore(folder: RunFolder, remote: Remote, say: Callable[[str], None], has_
     staging = folder.path / f".{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
     try:
         fetched = next((found for each in newer if (found := _fetch(remote, each, staging, say))), None)
+        for manifest in newer if fetched or is_same_run else ():
+            if manifest.step > (fetched.step if fetched else 0):  # marked, so that the mirror may replace it
+                (folder.checkpoints.path / f"damaged-remote-{folder_name(manifest.step)}").mkdir(
+                    parents=True, exist_ok=True
+                )
         if not fetched and is_same_run:
             return
         if not fetched and record.state != "done":

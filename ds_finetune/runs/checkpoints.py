@@ -95,6 +95,9 @@ class Checkpoints:
         names = (f"{label}-{checkpoint.path.name}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
         return checkpoint.path.rename(next(path for name in names if not (path := self.path / name).exists()))
 
+    def has_set_aside(self, step: int) -> bool:
+        return any(self.path.glob(f"*-{folder_name(step)}*"))
+
     def prune(self, num_kept: int) -> None:
         for step in steps_to_drop(self.eval_losses(), num_kept):
             # Renamed first, so that a kill cannot leave half of it looking like a checkpoint.

@@ -31,12 +31,24 @@ def check_free_for_a_new_run(config: RunConfig) -> None:
         raise InputError(f"--output-dir {path} is the folder of the model to start from.\n{OTHER_FOLDER}.")
     names = other_files(path) if config.output_dir else set()
     has_model = bool(names & set(WEIGHT_FILES))
+    _check_nothing_is_lost(config, RunFolder(path), names, has_model)
     # A run of ours that saved nothing has nothing to lose, so the corrected command may reuse its folder.
     if names and not config.overwrite_output_dir and (has_model or not RunFolder(path).holds_a_run()):
         raise InputError(
             f"{path} already holds {'a model' if has_model else 'other files'}.\n"
             f"{OTHER_FOLDER}, or pass --overwrite-output-dir."
         )
+
+
+def _check_nothing_is_lost(config: RunConfig, folder: RunFolder, names: set[str], has_model: bool) -> None:
+    """Even when asked to overwrite, a run replaces only a run's or a model's files."""
+    cleared = (folder.inputs, folder.checkpoints.path)
+    in_the_way = names & {*(path.name for path in cleared), *([] if has_model else ["README.md"])}
+    if in_the_way and not folder.holds_a_run():
+        raise InputError(f"{folder.path} already holds {min(in_the_way)}, which a run would replace.\n{OTHER_FOLDER}.")
+    for source in map(Path, filter(None, [*config.train_file, config.validation_file, config.model])):
+        if config.output_dir and any(source.resolve().is_relative_to(path.resolve()) for path in cleared):
+            raise InputError(f"{source} lies in a folder that the run would clear.\n{OTHER_FOLDER}.")
 
 
 def other_files(path: Path) -> set[str]:

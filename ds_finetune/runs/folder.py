@@ -86,7 +86,7 @@ class RunFolder:
             if kept or path.exists() or path == self.metrics_file:
                 replace_text(path, "".join(json.dumps(line) + "\n" for line in kept))
         with self._record_lock():
-            self._write(record)
+            self._write(self._with_later_requests(record))
 
     def forget_earlier_run(self) -> None:
         for folder in (self.checkpoints.path, self.inputs):
@@ -143,6 +143,16 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.staged_export)
         sync(self.path)
+
+    def _with_later_requests(self, record: RunRecord) -> RunRecord:
+        """Verifying a checkpoint takes minutes, in which someone may have stopped or adjusted the run."""
+        with suppress(InputError):  # there is no record yet
+            if (stored := self.read()).run_id == record.run_id:
+                if stored.num_stop_requests > record.num_stop_requests:
+                    record = record.asked_to_stop()
+                if stored.num_adjustments > record.num_adjustments:
+                    record = record.adjusted(stored.schedule.peak_learning_rate)
+        return record
 
     def _record_lock(self) -> BaseFileLock:
         self.logs.mkdir(exist_ok=True)

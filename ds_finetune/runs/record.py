@@ -2,7 +2,7 @@
 
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
@@ -62,6 +62,9 @@ class RunRecord(BaseModel):
     error: str | None = None
     mishap: Mishap | None = None
     stop_reason: str | None = None  # on a running run, a request to stop
+    # Counted, so that a start that is being prepared notices them.
+    num_stop_requests: int = 0
+    num_adjustments: int = 0
     exported_step: int | None = None
     mirrored_step: int | None = None
     start: Start = Start()
@@ -79,6 +82,15 @@ class RunRecord(BaseModel):
     @property
     def is_exported(self) -> bool:
         return self.exported_step == self.schedule.num_steps
+
+    def asked_to_stop(self) -> Self:
+        return self.model_copy(
+            update={"stop_reason": "`ds-finetune stop`", "num_stop_requests": self.num_stop_requests + 1}
+        )
+
+    def adjusted(self, learning_rate: float) -> Self:
+        schedule = self.schedule.with_peak(learning_rate)
+        return self.model_copy(update={"schedule": schedule, "num_adjustments": self.num_adjustments + 1})
 
 
 def installed_versions() -> dict[str, str | None]:

@@ -52,6 +52,6 @@ def _explain(error: Exception, folder: Path, log: Path) -> tuple[str, Mishap | N
             "host_memory",
         )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"The disk that holds {folder} is full.\nFree some space, and run the command again.", None
+        return f"The disk that holds {folder} is full.\nFree some space, and go on with `ds-finetune resume`.", None
     summary = traceback.format_exception_only(error)[0].splitlines()[0]
     return f"Rank {rank} failed with {summary}\nThe details are in {log}.", "crash"

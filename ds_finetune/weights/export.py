@@ -54,7 +54,7 @@ def reload_checked(folder: Path, checksums: Checksums) -> None:
     if problems:
         raise TrainingError(
             f"The exported model failed its check: {'; '.join(problems)}.\n"
-            "Check the disk and run the command again. Report this if the disk is sound."
+            "Check the disk, and go on with `ds-finetune resume`. Report this if the disk is sound."
         )
     with torch.no_grad():
         is_finite = model(torch.tensor([[tokenizer.bos_token_id]])).logits.isfinite().all()

@@ -69,6 +69,7 @@ def trace(trial: Trial, rank: int) -> Trace:
         stack.enter_context(_without_arithmetic())
         stack.enter_context(mock.patch.object(get_accelerator(), "pin_memory", pin_memory))
         stack.enter_context(mock.patch.object(engine.Engine, "close", note_host_buffers))
+        stack.enter_context(mock.patch.object(functional, "linear", functional.linear))  # ZeRO-3 replaces it for good
         if trial.plan.device == "cuda":
             stack.enter_context(_saving_as_on_cuda())
         with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -103,6 +103,7 @@ LORA, FROZEN = (("lora_rank", 8),), (("freeze_layers", 4),)
 PARTIAL = [
     Setting("small", "cuda", 0, "none", "fp16", 1, 2, 1024, 2, 0, LORA),
     Setting("small", "cuda", 2, "optimizer", "bf16", 2, 4, 1024, 1, 6, LORA),
+    Setting("small", "cuda", 3, "all", "bf16", 2, 4, 1024, 1, 6, LORA),
     Setting("82M", "cuda", 3, "none", "fp16", 2, 1, 512, 1, 3, LORA),
     Setting("small", "cpu", 1, "none", "fp32", 1, 1, 512, 2, 0, LORA),
     Setting("small", "cuda", 2, "none", "fp16", 2, 2, 1024, 1, 2, FROZEN),

@@ -29,7 +29,9 @@ def our_passes(job: Job) -> Passes:
     # The residual's gradient, beside the GELU's or the scores'. By the time of the scores, the MLP's share is freed.
     scores_bytes = FP32_BYTES * num_scores(job) * _keeps_scores(job) - 2 * wide_bytes - 2 * hidden_bytes
     # With LoRA, the GELU gets a gradient from the matrix and one from its adapter, and they are summed.
-    scratch_bytes = hidden_bytes + max((2 if job.tuning.lora_rank else 1) * wide_bytes, scores_bytes)
+    # ZeRO-3's own linear layer lets that happen in place.
+    num_wide = 2 if job.tuning.lora_rank and job.plan.zero_stage != 3 else 1
+    scratch_bytes = hidden_bytes + max(num_wide * wide_bytes, scores_bytes)
     layer_bytes += norm_statistics_bytes(job)
     return Passes(
         layer_bytes=layer_bytes + len(LORA_TARGETS) * job.value_bytes * job.num_tokens * job.tuning.lora_rank,

@@ -56,8 +56,8 @@ class Decoder:
         samples = active = [Sample() for _ in range(num_samples)]
         seen = torch.tensor([prompt_ids] * num_samples, device=self.generator.device)
         inputs, cache = seen, DynamicCache()
-        # Penalising these would keep a sample from ending, or from ending a line.
-        unpenalised = [self.vocabulary.end_id, *self.vocabulary.encode(["\n"])[0]]
+        # Penalising these would keep a sample from ending, or a protein from ending its lines.
+        unpenalised = [self.vocabulary.end_id, *self.vocabulary.encode(["\n" * self.vocabulary.is_for_proteins])[0]]
         for index in range(num_tokens):
             logits = self.predict(inputs, cache).float()[:, : self.vocabulary.size]
             logits = self._penalised(logits, seen, unpenalised)

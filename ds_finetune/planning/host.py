@@ -1,9 +1,11 @@
 """The memory, cores and disk that this process may use."""
 
+import importlib.util
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -27,6 +29,13 @@ def count_oom_kills() -> int | None:
     with suppress(OSError, KeyError):
         return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["oom_kill"])
     return None
+
+
+@cache
+def has_cuda_build_of_torch() -> bool:
+    """Without importing it."""
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists())
 
 
 def usable_cores() -> int:

@@ -1,5 +1,6 @@
 """Shows a run's progress by following its folder: a bar on a terminal, and plain lines in a pipe."""
 
+import re
 import threading
 import time
 from collections import deque
@@ -82,7 +83,7 @@ class _Display:
         for sample in self._samples.new_lines():
             label = {0: "Before", self._num_steps: "After"}.get(sample["step"], "Sample")
             question = "" if sample["text"].startswith(sample["prompt"]) else f"{sample['prompt']}\n"
-            print_labelled(self._console, [(label, question + sample["text"])])
+            print_labelled(self._console, [(label, question + re.sub(r"\n\s*\n", "\n", sample["text"].strip()))])
         for event in self._events.new_lines():
             # The header has shown the resume.
             if event["time"] >= self._since_unix_seconds and event["kind"] != "resume":

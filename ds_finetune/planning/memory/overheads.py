@@ -1,6 +1,7 @@
 """Memory that is not a tensor of ours. docs/memory.md says which of these have been measured."""
 
 from ds_finetune.planning.hardware import Hardware
+from ds_finetune.planning.host import has_cuda_build_of_torch
 from ds_finetune.planning.memory.terms import Terms, total
 from ds_finetune.planning.plan import Plan
 from ds_finetune.units import MIB
@@ -18,6 +19,7 @@ HOST_MARGIN_SHARE = 0.03
 RANK_BYTES = {"cpu": 480 * MIB, "cuda": 1800 * MIB}
 TORCH_LAUNCHER_BYTES = {"cpu": 340 * MIB, "cuda": 700 * MIB}
 DEEPSPEED_LAUNCHER_BYTES = {"cpu": 820 * MIB, "cuda": 1600 * MIB}
+IDLE_CUDA_LIBRARIES_BYTES = 320 * MIB  # a CUDA build loads them even where there is no GPU
 
 
 def gpu_workspaces(plan: Plan) -> Terms:
@@ -39,10 +41,14 @@ def gpu_margin(plan: Plan, allocated: Terms) -> Terms:
 
 def host_programs(plan: Plan, hardware: Hardware) -> Terms:
     launcher_bytes = DEEPSPEED_LAUNCHER_BYTES if hardware.under_deepspeed_launcher else TORCH_LAUNCHER_BYTES
-    return {
+    terms = {
         "python_and_libraries": plan.ranks_per_node * RANK_BYTES[plan.device],
         "launcher": launcher_bytes[plan.device],
     }
+    if plan.device == "cpu" and has_cuda_build_of_torch():
+        num_processes = plan.ranks_per_node + (2 if hardware.under_deepspeed_launcher else 1)
+        terms["python_and_libraries"] += num_processes * IDLE_CUDA_LIBRARIES_BYTES
+    return terms
 
 
 def host_margin(terms: Terms) -> Terms:

@@ -132,3 +132,10 @@ def test_buckets_are_sized_to_the_model_and_the_users_own_are_counted():
         assert ours.shape.width**2 < zero[key] < ours.shape.num_parameters / 10
     theirs = find_plan(request_for(**pins, ds_values={"zero_optimization.sub_group_size": 10**9})).best
     assert theirs.gpu.terms["copy_back"] == pytest.approx(4 * ours.shape.num_parameters, rel=0.01)
+
+
+def test_on_a_cpu_the_last_of_the_ram_is_not_spent_on_speed():
+    pins = {"card": None, "ranks": 2, "zero_stage": 3, "offload": "optimizer", "block_size": 64}
+    tight, ample = (find_plan(request_for(host_gib=gib, **pins)).best for gib in (23, 64))
+    assert (tight.fits, tight.host.capacity_bytes) == (True, 23 * GIB)
+    assert (tight.plan.micro_batch_size, ample.plan.micro_batch_size) == (1, 4)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ds_finetune.config import Offload, Precision
 from ds_finetune.planning.estimate import Estimate, disk_budget, gpu_budget, host_budget
@@ -15,6 +15,8 @@ from ds_finetune.planning.timing import update_seconds
 
 # The time model cannot tell plans this close apart, so the one that leaves more memory free wins.
 AS_FAST = 1.02
+# On a CPU, more memory buys little speed, and the rest of the machine lives in the same RAM.
+CPU_SHARE_OF_HOST = 0.9
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,22 @@ class Answer:
 
 
 def find_plan(request: Request) -> Answer:
+    hardware = request.hardware
+    if hardware.card:
+        return _search(request)
+
+    def within(host_bytes: int) -> Answer:
+        return _search(replace(request, hardware=replace(hardware, host_bytes=host_bytes)))
+
+    answer = within(int(CPU_SHARE_OF_HOST * hardware.host_bytes))
+    if (needed := answer.best.host).missing_bytes and needed.required_bytes <= hardware.host_bytes:
+        answer = within(needed.required_bytes)
+    for estimate in answer.considered:
+        estimate.host.capacity_bytes = hardware.host_bytes
+    return answer
+
+
+def _search(request: Request) -> Answer:
     choices = Choices.of(request)
     considered: list[Estimate] = []
     for (stage, offload), precision in itertools.product(choices.shardings, choices.precisions):

@@ -97,4 +97,4 @@ def cut_back(source, target, step):
 
 
 def column(run, key):
-    return [line[key] for line in learned(run) if key in line]
+    return [line[key] for line in read_lines(run.metrics_file) if key in line]

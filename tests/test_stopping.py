@@ -150,7 +150,9 @@ def test_a_rate_is_adjusted_a_failed_save_is_survived_and_a_second_ctrl_c_quits(
 
 def test_a_terminal_that_hangs_up_stops_the_run(data_flags):
     screen, terminal = pty.openpty()
-    with_terminal = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    # The tests themselves may be running under nohup.
+    with_terminal = "import os, signal, sys; signal.signal(signal.SIGHUP, signal.SIG_DFL); os.login_tty(0); "
+    with_terminal += "os.execv(sys.argv[1], sys.argv[1:])"
     arguments = [sys.executable, "-c", with_terminal, *command("ds-finetune", *data_flags, *ENDLESS, num_ranks=1)]
     with started(arguments, stdin=terminal) as process:
         os.close(terminal)

@@ -79,6 +79,7 @@ def test_every_kind_of_stop_saves_exits_75_and_changes_nothing(cli, data_flags, 
         ranks_once_training(process, RUN.last_step() + 2)
         family = process.children(recursive=True)
         process.kill()
+        process.wait()  # or the block's end may find it alive, and kill its ranks too
     code, _, err = finish([same_command[0], "resume", RUN.path])
     assert code == 0, err
     assert not any(map(is_alive, family))

@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ds_finetune.planning.plan import Plan
 
@@ -20,6 +22,19 @@ def configure_host(plan: Plan) -> None:
     if hasattr(_LIBC, "mallopt"):
         # glibc otherwise keeps freed tensors of up to 32 MiB, which adds up to GiBs that no estimate can foresee.
         _LIBC.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
+
+
+@contextmanager
+def importing_libraries() -> Iterator[None]:
+    """Their objects live to the end. Searching them for garbage costs seconds now, and pauses later."""
+    is_first_time = not gc.get_freeze_count()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first_time:
+            gc.freeze()
+        gc.enable()
 
 
 def return_freed_memory() -> None:

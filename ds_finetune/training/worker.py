@@ -12,7 +12,7 @@ from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.locks import working_in
 from ds_finetune.stopping import LAUNCHER_DIED, StopRequest, own_launchers
 from ds_finetune.training.failures import RankFailure, RankLost, explaining_failures
-from ds_finetune.training.host import configure_host
+from ds_finetune.training.host import configure_host, importing_libraries
 from ds_finetune.training.ranks import Ranks
 
 
@@ -37,7 +37,8 @@ def work(folder: RunFolder, stop: StopRequest, store: dist.Store | None = None) 
         record = folder.read()
         configure_host(record.plan)
         # Imported only now, so that DeepSpeed finds its environment set and its greetings go to the log.
-        from ds_finetune.training.run import run_rank
+        with importing_libraries():
+            from ds_finetune.training.run import run_rank
 
         dataset = record.data.load(folder.inputs, record.settings)
         run_rank(folder, record, dataset, Ranks.join(record.plan, record.settings, store), stop)

@@ -163,6 +163,7 @@ class OutputSettings(_Settings):
     eval_every: int | None = _setting(None, "updates between evaluations (default: about ten a run)", ge=1)
     sample_prompt: tuple[str, ...] = _setting((), "show what the model makes of this as it learns; repeatable")
     sample_every: int | None = _setting(None, "updates between samples (default: as --eval-every)", ge=1)
+    track: tuple[Literal["tensorboard", "wandb"], ...] = _setting((), "also send the metrics there; repeatable")
     save_every: int | None = _setting(None, "also save a checkpoint after this many updates", ge=1)
     save_minutes: float = _setting(15.0, "minutes between checkpoints; 0 turns the clock off", ge=0)
     keep_checkpoints: int = _setting(2, "how many of the last checkpoints to keep, beside the best", ge=1)
@@ -172,9 +173,9 @@ class OutputSettings(_Settings):
     max_restarts: int = _setting(5, "how often to restart after a crash, a stall or a lack of memory", ge=0)
     ignore_estimate: bool = _setting(False, "train even if the estimate says that it does not fit")
 
-    @field_validator("sample_prompt", mode="before")
+    @field_validator("sample_prompt", "track", mode="before")
     @classmethod
-    def _accept_one_prompt(cls, value: object) -> object:
+    def _accept_one(cls, value: object) -> object:
         return (value,) if isinstance(value, str) else value
 
 

@@ -59,6 +59,12 @@ def own_launchers() -> list[psutil.Process | None]:
     return [*parents[: 2 if any("deepspeed.launcher.launch" in command for command in commands) else 1]]
 
 
+def deaf_to_stop_signals(command: list[str]) -> list[str]:
+    """For a helper that must outlast the save, although a scheduler signals all of a job's processes."""
+    names = " ".join(number.name.removeprefix("SIG") for number in STOP_SIGNALS)
+    return ["/bin/sh", "-c", f"trap '' {names}; exec \"$@\"", "sh", *command]
+
+
 def is_alive(process: psutil.Process | None) -> bool:
     try:
         return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -8,9 +8,11 @@ from huggingface_hub import constants
 from hypothesis import settings
 
 from benchmarks.synthetic import protein_tokenizer, write_random_model
-from ds_finetune import InputError
+from ds_finetune import InputError, RunConfig, train
 from ds_finetune.cli.main import main
 from ds_finetune.models.base import Pretrained
+from ds_finetune.runs.folder import RunFolder
+from tests.processes import NUM_STEPS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,6 +49,12 @@ def story(tmp_path_factory):
     path = tmp_path_factory.mktemp("story") / "story.txt"
     path.write_text("".join(f"On day {day} the tide came in, and went out again.\n\n" for day in range(40)))
     return path
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tiny_model, story, tmp_path_factory):
+    settings = {"model": tiny_model, "train_file": story, "max_steps": NUM_STEPS, "gpus": 2}
+    return RunFolder(train(RunConfig(**settings, output_dir=tmp_path_factory.mktemp("undisturbed"))).output_dir)
 
 
 @pytest.fixture(scope="session")

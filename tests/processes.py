@@ -18,6 +18,9 @@ BIN = Path(sys.executable).parent
 DOORS = ["ds-finetune", "deepspeed", "torchrun"]
 RUN = RunFolder(Path("my run [1]"))
 TIMEOUT_SECONDS = 240
+NUM_STEPS = 160  # of the undisturbed run
+OF_THE_MACHINE = {"time", "seconds", "data_wait_seconds", "tokens_per_second", "mfu", "host_memory_bytes"}
+OF_THE_MACHINE |= {"gpu_utilization", "gpu_memory_bytes"}
 
 
 def command(door, *flags, num_ranks=2):
@@ -68,8 +71,9 @@ def ranks_once_training(process, beyond_step=2):
 
 
 def learned(folder):
-    """All of the metrics but the times."""
-    return [{key: value for key, value in line.items() if key != "seconds"} for line in read_lines(folder.metrics_file)]
+    """The metrics, but for those of time and memory."""
+    lines = read_lines(folder.metrics_file)
+    return [{key: value for key, value in line.items() if key not in OF_THE_MACHINE} for line in lines]
 
 
 def is_same_run(folder, other):

@@ -119,6 +119,15 @@ def test_metrics_have_each_update_once_and_the_held_out_loss_at_0_intervals_and_
     assert min(column(runs["zero3"], "seconds")) > 0
 
 
+def test_each_update_says_how_hard_the_machine_worked(runs):
+    for line in read_lines(runs["zero3"].metrics_file)[1:3]:
+        assert line["tokens_per_second"] == line["tokens"] / line["seconds"]
+        assert 0 < line["data_wait_seconds"] < line["seconds"]
+        assert 0 < line["mfu"] < 1
+        assert 2**29 < line["host_memory_bytes"] <= runs["zero3"].read().measured.host_bytes * 1.05
+        assert (line["gpu_utilization"], line["gpu_memory_bytes"], line["loss_scale"]) == (None, None, 1)
+
+
 def test_stock_transformers_loads_the_export_with_its_added_token(runs):
     path = runs["zero3"].path
     model, tokenizer = AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)

@@ -10,14 +10,13 @@ from pathlib import Path
 
 import pytest
 
-import ds_finetune
 from benchmarks.one_launch import ROOT
 from benchmarks.synthetic import write_random_model
 from ds_finetune.launching.torchrun import explain_silent_death
-from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.locks import is_in_use
 from ds_finetune.stopping import is_alive
 from tests.processes import (
+    NUM_STEPS,
     RUN,
     TIMEOUT_SECONDS,
     command,
@@ -31,21 +30,12 @@ from tests.processes import (
 )
 
 pytestmark = pytest.mark.slow
-NUM_STEPS = 160
 ENDLESS = ["--max-steps", 100_000]
 
 
 @pytest.fixture
 def data_flags(tiny_model, story):
     return ["--model", tiny_model, "--train-file", story]
-
-
-@pytest.fixture(scope="module")
-def undisturbed(tiny_model, story, tmp_path_factory):
-    settings = {"model": tiny_model, "train_file": story, "max_steps": NUM_STEPS, "gpus": 2}
-    return RunFolder(
-        ds_finetune.train(ds_finetune.RunConfig(**settings, output_dir=tmp_path_factory.mktemp("u"))).output_dir
-    )
 
 
 def test_every_kind_of_stop_saves_exits_75_and_changes_nothing(cli, data_flags, undisturbed):

@@ -190,6 +190,7 @@ def _command(finding: Finding, given: RunConfig) -> str:
     flags = [verdict.quoted_flag("--model", finding.model.name)]
     flags += [] if given.train_file or given.dataset else ["--train-file FILE"]
     flags += given_flags(given, leave_out=NOT_REPEATED) + plan.flags
-    if plan.num_nodes > 1:
-        return verdict.wrapped_command(f"torchrun --nnodes {plan.num_nodes} ... launch/train.py", flags)
-    return verdict.wrapped_command("ds-finetune train", flags)
+    if plan.num_nodes == 1:
+        return verdict.wrapped_command("ds-finetune train", flags)
+    described = given_flags(given, leave_out=RunConfig.model_fields.keys() - {"nodes", "gpu", "gpu_memory"})
+    return verdict.wrapped_command("ds-finetune slurm", flags + described)

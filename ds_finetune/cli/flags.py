@@ -31,6 +31,7 @@ _PLACEHOLDERS = {
     "FILE": ("train_file", "validation_file", "ds"),
     "DIR": ("output_dir", "cache_dir"),
     "NAME": ("model", "dataset", "dataset_config", "text_field", "prompt_field", "response_field", "encoding", "gpu"),
+    "tensorboard|wandb": ("track",),
     "URL": ("remote",),
     "SIZE": ("gpu_memory", "host_memory"),
     "TEXT": ("separator", "sample_prompt"),

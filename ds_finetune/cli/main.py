@@ -13,11 +13,14 @@ COMMANDS = {
     "train": "fine-tune a model; with no flags, run a demonstration",
     "prepare": "read and tokenise the data, and show what the model will see",
     "resume": "continue a run with its stored settings",
+    "status": "show how a run is going",
+    "report": "write a page with the curves of one or more runs",
     "adjust": "change a run's learning rate",
     "stop": "have a run save and exit",
     "export": "make a model folder of a checkpoint",
     "generate": "continue a text, answer a question or design proteins",
     "score": "measure a model's loss on a file",
+    "slurm": "print or submit an sbatch script for a run",
     "doctor": "check the driver, the torch build, RAM and disk",
 }
 USAGE = "\n".join(

@@ -1,4 +1,7 @@
-"""Read and tokenise the data, and show its counts and one example as the model sees it."""
+"""Read and tokenise the data, and show its counts and one example as the model sees it.
+
+It also fetches a hub model's weights, so that training needs no connection.
+"""
 
 import json
 import sys
@@ -20,9 +23,13 @@ def run(arguments: Sequence[str]) -> None:
     if options.dump and options.json:
         faults.add("--dump and --json are both given.\nKeep one of them.")
     console = make_console(sys.stderr)
-    _, data = check_data(config, faults, console)
+    model, data = check_data(config, faults, console)
     faults.raise_if_any()
+    assert model
     assert data
+    if not model.files.folder and not options.dump:
+        with console.status("Fetching the weights"):
+            model.files.weight_files()
 
     if options.dump:
         for corpus in data.corpora:

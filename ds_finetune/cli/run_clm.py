@@ -26,6 +26,7 @@ RENAMED = {
 CONVERTED: dict[str, Callable[[str], list[str]]] = {
     "lr_scheduler_type": lambda value: ["--lr-schedule", value.removesuffix("_with_warmup")],
     "validation_split_percentage": lambda value: ["--validation-fraction", f"{value}e-2"],
+    "report_to": lambda value: [] if value == "none" else ["--track", value],
     "max_steps": lambda value: [] if value == "-1" else ["--max-steps", value],
 }
 # What each does when it is true. We always train, and evaluate if there is held-out data.
@@ -39,7 +40,7 @@ SWITCHES = {
 }
 HELD_BACK = ("tokenizer_name", "config_name", "per_device_train_batch_size", "gradient_accumulation_steps")
 _REASONS = {
-    "logging_steps logging_strategy logging_dir report_to run_name": "every update goes to metrics.jsonl",
+    "logging_steps logging_strategy logging_dir run_name": "every update goes to metrics.jsonl",
     "eval_strategy evaluation_strategy": "--eval-every sets the interval",
     "save_strategy load_best_model_at_end": "the last checkpoints and the best are kept",
     "overwrite_cache preprocessing_num_workers dataloader_num_workers": "changed data is tokenised again, on all cores",

@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ds_finetune.cli.flags import RUN_SECTIONS, Parser
-from ds_finetune.config import RunConfig
+from ds_finetune.config import DEFAULT_RUNS_FOLDER, RunConfig
 from ds_finetune.errors import Faults, StoppedError
 from ds_finetune.launching.checked import CheckedRun, Invocation
 from ds_finetune.launching.detaching import detach
@@ -48,8 +48,9 @@ def run_as_rank(arguments: Sequence[str], rank: int) -> None:
             config, options = training_parser("train", __doc__).read(arguments, faults)
             if options.detach:
                 faults.add("--detach works only with `ds-finetune train`.\nUse that, or put nohup before the launcher.")
+            launched = first.meet(config.output_dir or DEFAULT_RUNS_FOLDER, faults)
             stop.is_deferred = False
-            invocation = Invocation(make_console(terminal), outside.launched_ranks(), is_dry=options.dry_run)
+            invocation = Invocation(make_console(terminal), launched, is_dry=options.dry_run)
             _check_and_train(config, options, faults, invocation, stop, first.lead)
 
 
@@ -95,5 +96,5 @@ def _check_and_train(
 def _detach(command: list[str], path: Path, *, as_json: bool) -> None:
     log_file = detach([*command, f"--output-dir={path}"], path)
     folder = shlex.quote(str(path))
-    said = f"The run goes on in the background.\n  tail -f {shlex.quote(str(log_file))}\n  ds-finetune stop {folder}"
+    said = f"The run goes on in the background.\n  ds-finetune status {folder} --follow\n  ds-finetune stop {folder}"
     print(json.dumps({"output_dir": str(path), "log": str(log_file)}) if as_json else printable(said))

@@ -20,6 +20,11 @@ class Batch:
     def num_targets(self) -> int:
         return int(self.rows.targets_by_row[self.row_numbers].sum())
 
+    @property
+    def num_inputs(self) -> int:
+        """The prompts' tokens too, but no padding."""
+        return int(self.rows.inputs_by_row[self.row_numbers].sum())
+
     def share(self, index: int, num_shares: int) -> MicroBatch:
         return self.rows.micro_batch(self.row_numbers[index::num_shares])
 

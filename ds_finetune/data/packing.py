@@ -27,6 +27,7 @@ class Rows:
         self.block_size = block_size
         self.spans = spans
         self.targets_by_row = np.bincount(row_of_piece, target_counts(pieces)).astype(np.int64)
+        self.inputs_by_row = np.bincount(row_of_piece, lengths(pieces)).astype(np.int64)
         self._tokens = tokens
         self._pieces = pieces[np.argsort(row_of_piece, kind="stable")]
         self._first_piece_of_row = np.concatenate([[0], np.cumsum(np.bincount(row_of_piece))])

@@ -1,7 +1,7 @@
 """What the checks of a new run and of a resumed one have in common."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from ds_finetune.models.tuning import DataFormat
 from ds_finetune.models.vocabulary import Vocabulary
 from ds_finetune.planning.advice import remedies, shortages
 from ds_finetune.planning.estimate import Estimate
-from ds_finetune.planning.hardware import Hardware, LaunchedRanks, find_hardware
+from ds_finetune.planning.hardware import CORES_PER_DESCRIBED_GPU, Hardware, find_hardware
 from ds_finetune.planning.memory.activations import SAMPLE_PROMPT_TOKENS
+from ds_finetune.planning.nodes import LaunchedRanks
 from ds_finetune.planning.request import Request
 from ds_finetune.planning.search import find_plan
 from ds_finetune.runs.checkpoints import Survey
@@ -32,9 +33,14 @@ class Invocation:
     launched: LaunchedRanks | None = None
     is_dry: bool = False
     only_resumes: bool = False
+    is_for_a_cluster: bool = False  # then it is dry too, and the job will ask for the host memory that it needs
     unix_seconds: float = field(default_factory=time.time)
 
     def hardware(self, config: RunConfig, faults: Faults) -> Hardware:
+        if self.is_for_a_cluster:
+            hardware = find_hardware(config, faults, to_run=False)
+            num_cores = CORES_PER_DESCRIBED_GPU * hardware.ranks_per_node
+            return replace(hardware, host_bytes=config.host_memory, num_cores=num_cores)
         describes_another_machine = self.is_dry and bool(config.gpu or config.nodes)
         return find_hardware(config, faults, self.launched, to_run=not describes_another_machine)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ds_finetune.errors import FinetuneError, StoppedError
 from ds_finetune.launching.checked import CheckedRun, Invocation
 from ds_finetune.launching.preflight import opened_run
+from ds_finetune.launching.tracking import tracking
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.progress import showing_progress
 from ds_finetune.runs.result import RunResult, read_result
@@ -29,6 +30,8 @@ def lead(
         if run.record.state == "done" and run.record.is_exported:
             return read_result(folder)
         stack.enter_context(showing_progress(folder, invocation.console, invocation.unix_seconds))
+        for name in dict.fromkeys(run.record.settings.track):
+            stack.enter_context(tracking(name, folder))
         mirror = _start_mirror(folder, run, stack)
         try:
             stop.is_deferred = True

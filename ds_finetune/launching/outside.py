@@ -15,12 +15,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ds_finetune.errors import FinetuneError, TrainingError
+from ds_finetune.errors import Faults, FinetuneError, TrainingError
 from ds_finetune.launching.checked import CheckedRun, Invocation
 from ds_finetune.launching.leading import lead
+from ds_finetune.launching.meeting import PROBE_KEY, launched_ranks, meet_other_nodes, report_this_node
 from ds_finetune.launching.recovery import flags_to_try
 from ds_finetune.launching.threads import threads_per_rank
-from ds_finetune.planning.hardware import LaunchedRanks
+from ds_finetune.planning.nodes import LaunchedRanks
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.result import RunResult
 from ds_finetune.stopping import StopRequest
@@ -30,19 +31,13 @@ from ds_finetune.training.worker import send_output_to_log, work
 JOINING_TIMEOUT = timedelta(minutes=30)
 PREPARATION_TIMEOUT = timedelta(days=1)
 RANK_LOST = (
-    "Another rank died or stalled. If the launcher reports exit code -9, the host may have run out of memory.\n"
+    "Another rank died or stalled, or its node is gone. Exit code -9 may mean that its host ran out of memory.\n"
     "`ds-finetune resume` goes on from the last checkpoint, and --host-memory plans for less."
 )
 
 
 class ReportedElsewhere(FinetuneError):
     """The run failed, and another rank is saying why."""
-
-
-def launched_ranks() -> LaunchedRanks:
-    in_all = os.environ["WORLD_SIZE"]
-    on_this_node = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or in_all
-    return LaunchedRanks(on_this_node=int(on_this_node), in_all=int(in_all))
 
 
 class FirstRank:
@@ -57,10 +52,14 @@ class FirstRank:
             has_begun = self._store.check(["folder"])
             self._store.set("ended", "")
             if not has_begun:
+                self._store.set(PROBE_KEY, "")
                 self._store.set("folder", "")
             # This process may be the store's host. After a failure, the others may never come.
             if not has_begun or not isinstance(error, TrainingError | ReportedElsewhere):
                 self._store.wait([f"left/{rank}" for rank in range(1, launched_ranks().in_all)], timedelta(minutes=1))
+
+    def meet(self, folder: Path, faults: Faults) -> LaunchedRanks:
+        return meet_other_nodes(self._store, folder, faults)
 
     def lead(self, run: CheckedRun, invocation: Invocation, stop: StopRequest) -> RunResult:
         return lead(run, invocation, stop, partial(self._run_ranks, stop=stop))
@@ -75,6 +74,8 @@ def follow(stop: StopRequest) -> None:
     stop.is_deferred = True
     store = _open_store()
     try:
+        if os.environ["LOCAL_RANK"] == "0":
+            report_this_node(store)
         store.wait(["folder"], PREPARATION_TIMEOUT)
         path = os.fsdecode(store.get("folder"))
     except dist.DistError:

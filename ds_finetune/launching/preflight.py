@@ -1,6 +1,8 @@
 """All that can fail before the model loads. It ends with a locked run folder that the ranks can work from."""
 
 import shutil
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +15,7 @@ from ds_finetune.errors import Faults, InputError
 from ds_finetune.launching.checked import CheckedRun, Invocation
 from ds_finetune.launching.new_run import check_new_run
 from ds_finetune.launching.resuming import check_resumed_run, is_to_be_resumed
+from ds_finetune.launching.tracking import check_trackers
 from ds_finetune.models.files import digest_of
 from ds_finetune.models.tuning import KNOWN_SEQUENCES_FILE
 from ds_finetune.planning.ds_config import idle_override_warnings
@@ -22,7 +25,7 @@ from ds_finetune.planning.plan import plan_warnings
 from ds_finetune.runs.checkpoints import Survey
 from ds_finetune.runs.claim import check_free_for_a_new_run, check_writable, fresh_folder
 from ds_finetune.runs.console import print_labelled, print_warnings, printable
-from ds_finetune.runs.files import link_or_copy
+from ds_finetune.runs.files import link_or_copy, unwritable
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.header import example_rows, header_rows
 from ds_finetune.runs.locks import leading_in
@@ -38,6 +41,7 @@ def checked_run(config: RunConfig, faults: Faults, invocation: Invocation) -> It
     console = invocation.console
     ds_file = DeepSpeedFile.read(config.ds, faults)
     config = ds_file.applied_to(config, count_ranks(config, invocation.launched), faults)
+    check_trackers(config, faults)
     if not invocation.only_resumes and demo.is_demonstration(config) and not _holds_a_run(config.output_dir):
         faults.raise_if_any()  # what was meant as the model or the data may be among them
         console.print(demo.ANNOUNCEMENT)
@@ -61,7 +65,7 @@ def checked_run(config: RunConfig, faults: Faults, invocation: Invocation) -> It
             run = check_new_run(config, ds_file, faults, invocation)
         run.is_locked = is_locked
         _print_header(run, console)
-        if invocation.is_dry and run.new_data:
+        if invocation.is_dry and run.new_data and not invocation.is_for_a_cluster:
             print_labelled(console, example_rows(run.new_data))
         yield run
 
@@ -85,9 +89,7 @@ def opened_run(run: CheckedRun, invocation: Invocation) -> Iterator[RunFolder]:
         try:
             _set_up(folder, run, start)
         except OSError as error:
-            raise InputError(
-                f"{error.filename or folder.path}: {error.strerror}.\nChoose another --output-dir."
-            ) from None
+            raise unwritable(folder.path, error) from None
         print_labelled(console, [("Folder", str(folder.path))])
         yield folder
 
@@ -95,7 +97,13 @@ def opened_run(run: CheckedRun, invocation: Invocation) -> Iterator[RunFolder]:
 def start_from(record: RunRecord, survey: Survey, deadline_unix_seconds: float | None) -> Start:
     needs_weights = (not survey.step or record.model.tuning.is_partial) and not record.is_exported
     weight_files = record.model.weight_files() if needs_weights else ()
-    return Start(step=survey.step, weight_files=weight_files, deadline_unix_seconds=deadline_unix_seconds)
+    return Start(
+        step=survey.step,
+        weight_files=weight_files,
+        deadline_unix_seconds=deadline_unix_seconds,
+        unix_seconds=time.time(),
+        host=socket.gethostname(),
+    )
 
 
 def rewind(folder: RunFolder, record: RunRecord, survey: Survey, start: Start) -> list[str]:

@@ -19,7 +19,7 @@ APPLIED = {
     *("dropout", "epochs", "max_steps", "learning_rate", "lr_schedule", "warmup_steps", "weight_decay"),
     *("max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "eval_every", "save_every", "save_minutes"),
     *("keep_checkpoints", "remote", "stall_minutes", "max_restarts", "gpus", "gpu_memory", "host_memory"),
-    *("ignore_estimate", "warmup_fraction", "sample_prompt", "sample_every"),
+    *("ignore_estimate", "warmup_fraction", "sample_prompt", "sample_every", "track"),
 }
 # They count only for the command that gives them.
 NOT_KEPT = {*PlanSettings.model_fields, "nodes", "gpu", "max_minutes", "output_dir", "overwrite_output_dir"}

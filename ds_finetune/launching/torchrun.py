@@ -13,12 +13,10 @@ import psutil
 
 from ds_finetune.launching.threads import threads_per_rank
 from ds_finetune.runs.record import Mishap
-from ds_finetune.stopping import STOP_SIGNALS, SUPERVISOR_VARIABLE, is_alive
+from ds_finetune.stopping import SUPERVISOR_VARIABLE, deaf_to_stop_signals, is_alive
 
 # Not SIGTERM, which the launcher itself sends to the ranks that are left.
 _DEATH = re.compile(r"rank +: (?P<rank>\d+) .*\n +exitcode +: -(?!15 )(?P<signal>\d+)")
-# A scheduler signals all of a job's processes, and the launcher would then kill its ranks 30 seconds into their save.
-_IGNORING_STOP_SIGNALS = f"trap '' {' '.join(each.name.removeprefix('SIG') for each in STOP_SIGNALS)}; exec \"$@\""
 POLL_SECONDS = 0.1
 
 
@@ -49,10 +47,10 @@ class Launcher:
 def started_ranks(module: str, folder: Path, num_ranks: int, log_file: Path) -> Iterator[Launcher]:
     """No rank outlives the block."""
     command = [
-        *("/bin/sh", "-c", _IGNORING_STOP_SIGNALS, "sh", sys.executable, "-m", "torch.distributed.run"),
+        *(sys.executable, "-m", "torch.distributed.run"),
         # `--standalone` takes a free port.
         *("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_ranks}", "--signals-to-handle=SIGQUIT"),
-        *("-m", module, str(folder.absolute())),
+        *("-m", module, str(folder.absolute()).replace("$", "$$")),  # it reads arguments as templates
     ]
     environment = {
         "GLOO_SOCKET_IFNAME": "lo",
@@ -62,9 +60,15 @@ def started_ranks(module: str, folder: Path, num_ranks: int, log_file: Path) -> 
         SUPERVISOR_VARIABLE: str(os.getpid()),
     }
     with log_file.open("wb") as log:
-        # In a session of its own, so that the terminal's signals reach it only through us.
+        # In a session of its own, so that the terminal's signals reach it only through us. It would kill its
+        # ranks 30 seconds into their save.
         process = psutil.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            deaf_to_stop_signals(command),
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
     launcher = Launcher(process)
     try:

@@ -42,6 +42,11 @@ class Tuning(BaseModel):
         )
 
     @property
+    def num_forward_only_layers(self) -> int:
+        """The backward pass stops above the frozen layers, unless something below them is trained."""
+        return self.frozen_layers if self.frozen_embeddings and self.new_token_id is None else 0
+
+    @property
     def is_partial(self) -> bool:
         """Whether the pretrained weights are needed beside a checkpoint."""
         return bool(self.frozen_layers or self.frozen_embeddings)

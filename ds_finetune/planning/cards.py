@@ -63,11 +63,18 @@ def card_named(name: str) -> Card:
     raise InputError(f"--gpu {name} is not a known card.\n{advice} For another, give only --gpu-memory.")
 
 
-def card_like(reported_name: str, compute_capability: tuple[int, int]) -> Card:
-    """For its speed: the card that the driver's name stands for, or else the slowest of its generation."""
+def known_card(reported_name: str, compute_capability: tuple[int, int]) -> Card | None:
+    """The card that the driver's name stands for."""
     words = re.findall(r"[a-z0-9]+", reported_name.lower().replace(" ti", "ti"))
-    named = [card for key, card in CARDS.items() if key.partition("-")[0] in words]
-    same_generation = [card for card in named or CARDS.values() if card.compute_capability == compute_capability]
+    named = (card for key, card in CARDS.items() if key.partition("-")[0] in words)
+    return next((card for card in named if card.compute_capability == compute_capability), None)
+
+
+def card_like(reported_name: str, compute_capability: tuple[int, int]) -> Card:
+    """For its speed: the known card, or else the slowest of its generation."""
+    if card := known_card(reported_name, compute_capability):
+        return card
+    same_generation = [card for card in CARDS.values() if card.compute_capability == compute_capability]
     older = [
         card for card in CARDS.values() if card.compute_capability and card.compute_capability < compute_capability
     ]

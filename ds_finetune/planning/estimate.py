@@ -66,7 +66,7 @@ def gpu_budget(job: Job, moments: list[Moment], hardware: Hardware) -> GpuBudget
     return GpuBudget.of(terms, hardware.gpu_bytes, fullest_at=peak.name, peak_allocated_bytes=total(allocated))
 
 
-def host_budget(job: Job, moments: list[Moment], hardware: Hardware) -> Budget:
+def host_budget(job: Job, moments: list[Moment], hardware: Hardware, config: RunConfig) -> Budget:
     """With no GPU, the device's tensors are here too. Each rank is taken to be as full as the fullest."""
 
     def of_one_rank(moment: Moment) -> int:
@@ -78,7 +78,7 @@ def host_budget(job: Job, moments: list[Moment], hardware: Hardware) -> Budget:
     # The first rank reads the pretrained model, and reloads the export once the engine is gone.
     if (model_bytes := FP32_BYTES * job.shape.num_parameters) > total(tensors):
         tensors, fullest_at = {"reloaded_model": model_bytes}, "export"
-    terms = added(tensors, overheads.host_programs(job.plan, hardware))
+    terms = added(tensors, overheads.host_programs(job.plan, hardware, config))
     return Budget.of(added(terms, overheads.host_margin(terms)), hardware.host_bytes, fullest_at=fullest_at)
 
 

@@ -4,25 +4,16 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
-
 from ds_finetune.config import DEFAULT_RUNS_FOLDER, RunConfig
 from ds_finetune.errors import Faults
 from ds_finetune.planning.cards import GENERIC_CARD, Card, card_named
 from ds_finetune.planning.gpus import Gpu, detect_gpus
-from ds_finetune.planning.host import free_disk_bytes, free_host_memory, usable_cores
+from ds_finetune.planning.host import free_disk_bytes
+from ds_finetune.planning.nodes import LaunchedRanks, Node, check_gpus
 from ds_finetune.units import GIB, format_gib
 
 CORES_PER_DESCRIBED_GPU = 4
 NOTEWORTHY_USE_BYTES = GIB
-
-
-@dataclass(frozen=True)
-class LaunchedRanks:
-    """The ranks that an outside launcher has already started."""
-
-    on_this_node: int
-    in_all: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +22,8 @@ class Hardware:
     gpu_bytes: int | None  # the least that any rank has; None on a CPU without a cap
     ranks_per_node: int = 1
     num_nodes: int = 1
-    host_bytes: int
+    num_missing_ranks: int = 0  # where the ranks do not divide evenly among the nodes
+    host_bytes: int | None  # None where there is as much as we ask for
     host_source: str = "as given"
     disk_bytes: int | None = None  # None where the hardware is not this machine's
     num_cores: int = CORES_PER_DESCRIBED_GPU
@@ -40,7 +32,7 @@ class Hardware:
 
     @property
     def num_ranks(self) -> int:
-        return self.ranks_per_node * self.num_nodes
+        return self.ranks_per_node * self.num_nodes - self.num_missing_ranks
 
     @property
     def plan_fields(self) -> dict[str, Any]:
@@ -61,10 +53,15 @@ def find_hardware(
     if to_run or not (config.gpu or config.gpu_memory):
         with faults.collecting():
             gpus = detect_gpus()
-    ranks_per_node, num_nodes = _count_ranks(config, len(gpus), launched)
+    num_ranks_here = launched.on_this_node if launched else config.gpus or len(gpus) or 1
+    nodes = [Node.here(num_ranks_here, gpus, are_ranks_started=bool(launched))]
+    nodes += launched.other_nodes if launched else ()
+    num_nodes = len(nodes) if launched else config.nodes or 1
+    num_ranks = sum(node.num_ranks for node in nodes) if launched else num_ranks_here * num_nodes
+    ranks_per_node = -(-num_ranks // num_nodes)
     if to_run:
-        _check_runnable(config, len(gpus), ranks_per_node, num_nodes, launched, faults)
-    gpus = gpus[:ranks_per_node]
+        _check_runnable(config, nodes, launched, faults)
+    gpus = tuple(gpu for node in nodes for gpu in node.gpus[: node.num_ranks])
 
     limits_bytes = [gpu.free_bytes for gpu in gpus]
     if config.gpu_memory or named:
@@ -72,8 +69,10 @@ def find_hardware(
     card = named or _oldest(gpus) or (GENERIC_CARD if config.gpu_memory and not to_run else None)
     is_described = not to_run and bool(config.gpu or config.gpu_memory or config.host_memory or num_nodes > 1)
 
-    held_bytes = psutil.Process().memory_info().rss * (launched.on_this_node if launched else 1)
-    host_bytes, host_source = free_host_memory(held_bytes)
+    # A node with more ranks than the plan gives each counts as one with less memory.
+    tightest = min(nodes, key=lambda node: node.host_bytes / node.num_ranks)
+    host_bytes, host_source = tightest.host_bytes * ranks_per_node // tightest.num_ranks, tightest.host_source
+    num_cores = max(1, min(node.num_cores * ranks_per_node // node.num_ranks for node in nodes))
     if config.host_memory and (not to_run or config.host_memory < host_bytes):
         host_bytes, host_source = config.host_memory, "as given"
     return Hardware(
@@ -81,45 +80,39 @@ def find_hardware(
         gpu_bytes=min(limits_bytes, default=None),
         ranks_per_node=ranks_per_node,
         num_nodes=num_nodes,
+        num_missing_ranks=ranks_per_node * num_nodes - num_ranks,
         host_bytes=host_bytes,
         host_source=host_source,
         disk_bytes=None if is_described else free_disk_bytes(config.output_dir or DEFAULT_RUNS_FOLDER),
-        num_cores=CORES_PER_DESCRIBED_GPU * ranks_per_node if is_described and card else usable_cores(),
+        num_cores=CORES_PER_DESCRIBED_GPU * ranks_per_node if is_described and card else num_cores,
         under_deepspeed_launcher=launched is not None and "TORCHELASTIC_RUN_ID" not in os.environ,
         notes=_notes(config, gpus, card),
     )
 
 
 def count_ranks(config: RunConfig, launched: LaunchedRanks | None) -> int:
-    return find_hardware(config, Faults(), launched, to_run=True).num_ranks
-
-
-def _count_ranks(config: RunConfig, num_gpus: int, launched: LaunchedRanks | None) -> tuple[int, int]:
-    """Returns (ranks on a node, nodes)."""
     if launched:
-        return launched.on_this_node, -(-launched.in_all // launched.on_this_node)
-    return config.gpus or num_gpus or 1, config.nodes or 1
+        return launched.in_all
+    with Faults().collecting():  # `find_hardware` reports a broken driver
+        return (config.gpus or len(detect_gpus()) or 1) * (config.nodes or 1)
+    return config.nodes or 1
 
 
-def _check_runnable(
-    config: RunConfig,
-    num_gpus: int,
-    ranks_per_node: int,
-    num_nodes: int,
-    launched: LaunchedRanks | None,
-    faults: Faults,
-) -> None:
-    for name, given, started in (("--gpus", config.gpus, ranks_per_node), ("--nodes", config.nodes, num_nodes)):
-        if given not in (None, started):
-            faults.add(f"{name} is {given}, but the launcher started {started}.\nLeave {name} out.")
-    if num_nodes > 1 and not launched:
-        faults.add("This command starts ranks on one node only.\nFor --nodes, start launch/train.py with torchrun.")
-    if 0 < num_gpus < ranks_per_node:
+def _check_runnable(config: RunConfig, nodes: list[Node], launched: LaunchedRanks | None, faults: Faults) -> None:
+    if launched:
+        for name, given, started in (
+            ("--gpus", config.gpus, nodes[0].num_ranks),
+            ("--nodes", config.nodes, len(nodes)),
+        ):
+            if given not in (None, started):
+                faults.add(f"{name} is {given}, but the launcher started {started}.\nLeave {name} out.")
+    elif (config.nodes or 1) > 1:
         faults.add(
-            f"{ranks_per_node} GPUs are asked for, but {num_gpus} can be seen.\n"
-            "Ask for fewer, or check CUDA_VISIBLE_DEVICES."
+            "This command starts ranks on one node only.\n"
+            "For --nodes, use `ds-finetune slurm`, or start launch/train.py with torchrun on each."
         )
-    if config.gpu and not num_gpus:
+    check_gpus(nodes, faults)
+    if config.gpu and not nodes[0].gpus:
         faults.add(
             f"--gpu is {config.gpu}, but no GPU can be seen here.\n"
             "Leave it out to train on the CPU. `ds-finetune estimate-memory` plans for other machines."

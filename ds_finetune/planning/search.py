@@ -27,7 +27,7 @@ class Answer:
 
 def find_plan(request: Request) -> Answer:
     hardware = request.hardware
-    if hardware.card:
+    if hardware.card or hardware.host_bytes is None:
         return _search(request)
 
     def within(host_bytes: int) -> Answer:
@@ -64,7 +64,7 @@ def estimate_plan(request: Request, plan: Plan) -> Estimate:
     return Estimate(
         plan=plan,
         gpu=gpu_budget(job, moments, hardware),
-        host=host_budget(job, moments, hardware),
+        host=host_budget(job, moments, hardware, request.config),
         disk=disk_budget(job, hardware, request.config),
         update_seconds=update_seconds(job, hardware, request.config.global_batch_size),
     )

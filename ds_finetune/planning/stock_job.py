@@ -74,7 +74,7 @@ class StockJob:
         return Estimate(
             plan=job.plan,
             gpu=gpu_budget(job, moments, hardware),
-            host=host_budget(job, moments, hardware),
+            host=host_budget(job, moments, hardware, self.request.config),
             disk=disk_budget(job, hardware, self.request.config),
             update_seconds={},
         )

@@ -1,5 +1,7 @@
 """How long an update takes. It ranks the plans; its GPU rates are assumptions that no card has yet checked."""
 
+from ds_finetune.models.shape import ModelShape
+from ds_finetune.models.tuning import Tuning
 from ds_finetune.planning.cards import Card
 from ds_finetune.planning.hardware import Hardware
 from ds_finetune.planning.memory.job import Job
@@ -25,6 +27,13 @@ MOVED_VALUES_PER_WIDTH = 40
 UPDATE_BYTES_PER_PARAMETER = 42  # Adam reads 16 and writes 12; clipping takes 8 and the cast 6
 
 
+def model_flops(shape: ModelShape, tuning: Tuning, block_size: int, num_inputs: int, num_targets: int) -> float:
+    """The products that learning from these tokens needs, as PaLM counts them: none for padding or recomputation."""
+    layer_flops = num_inputs * _layer_flops_per_token(shape, block_size)
+    head_flops = num_targets * 2 * shape.num_embedding_parameters
+    return _count_layer_passes(shape, tuning) * layer_flops + (3 - tuning.frozen_embeddings) * head_flops
+
+
 def update_seconds(job: Job, hardware: Hardware, global_batch_size: int) -> dict[str, float]:
     """By cause. Nothing is taken to overlap."""
     plan = job.plan
@@ -32,9 +41,7 @@ def update_seconds(job: Job, hardware: Hardware, global_batch_size: int) -> dict
     num_rows = max(rounded_up(global_batch_size, plan.num_ranks), plan.gradient_accumulation_steps)
     layer_pass = _layer_pass_seconds(job, hardware, num_rows)
     head_flops = 2 * job.shape.num_embedding_parameters * num_rows * job.block_size
-    num_layers, lowest = job.shape.num_layers, job.num_forward_only_layers
-    # The backward pass is one product for the inputs' gradients, and one more for the weights' if they are trained.
-    num_passes = 2 * num_layers - lowest + (0 if job.tuning.lora_rank else num_layers - job.tuning.frozen_layers)
+    num_passes, lowest = _count_layer_passes(job.shape, job.tuning), job.tuning.num_forward_only_layers
     return {
         "compute": num_passes * layer_pass + (3 - job.tuning.frozen_embeddings) * head_flops / _flops(job, hardware),
         "recomputation": max(0, plan.checkpointed_layers - lowest) * layer_pass,
@@ -44,10 +51,20 @@ def update_seconds(job: Job, hardware: Hardware, global_batch_size: int) -> dict
     }
 
 
+def _count_layer_passes(shape: ModelShape, tuning: Tuning) -> int:
+    """The backward pass is one product for the inputs' gradients, and one more for the weights' if they are trained."""
+    num_trained = 0 if tuning.lora_rank else shape.num_layers - tuning.frozen_layers
+    return 2 * shape.num_layers - tuning.num_forward_only_layers + num_trained
+
+
+def _layer_flops_per_token(shape: ModelShape, block_size: int) -> int:
+    return 2 * shape.num_layer_parameters + 4 * block_size * shape.width
+
+
 def _layer_pass_seconds(job: Job, hardware: Hardware, num_rows: int) -> float:
     """One layer's forward pass over all of an update's micro-batches."""
     shape, num_tokens, num_rounds = job.shape, num_rows * job.block_size, job.plan.gradient_accumulation_steps
-    flops = num_tokens * (2 * shape.num_layer_parameters + 4 * job.block_size * shape.width)
+    flops = num_tokens * _layer_flops_per_token(shape, job.block_size)
     num_moved = num_tokens * MOVED_VALUES_PER_WIDTH * shape.width + num_rounds * shape.num_layer_parameters
     issuing = num_rounds * (ZERO3_LAYER_PASS_SECONDS if job.plan.zero_stage == 3 else LAYER_PASS_SECONDS)
     return flops / _flops(job, hardware) + job.value_bytes * num_moved / _device_bytes_per_second(hardware) + issuing

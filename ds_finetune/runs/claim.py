@@ -9,7 +9,7 @@ from ds_finetune.config import DEFAULT_RUNS_FOLDER, RunConfig
 from ds_finetune.errors import InputError
 from ds_finetune.models.files import WEIGHT_FILES
 from ds_finetune.planning.host import nearest_existing
-from ds_finetune.runs.files import PARTIAL_SUFFIX
+from ds_finetune.runs.files import PARTIAL_SUFFIX, unwritable
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.runs.locks import LEADER_LOCK, RANKS_LOCK
 
@@ -60,8 +60,12 @@ def other_files(path: Path) -> set[str]:
     return {name for name in names - ours if not name.endswith(PARTIAL_SUFFIX)}
 
 
+def dated_name(label: str) -> str:
+    return f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
 def fresh_folder(label: str) -> Path:
-    stem = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = dated_name(label)
     for attempt in itertools.count(1):
         path = DEFAULT_RUNS_FOLDER / (stem if attempt == 1 else f"{stem}-{attempt}")
         try:
@@ -69,6 +73,6 @@ def fresh_folder(label: str) -> Path:
         except FileExistsError:
             continue
         except OSError as error:
-            raise InputError(f"{error.filename}: {error.strerror}.\n{OTHER_FOLDER}.") from None
+            raise unwritable(path, error) from None
         break
     return path

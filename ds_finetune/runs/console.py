@@ -34,18 +34,22 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def print_labelled(console: Console, rows: Iterable[tuple[str, str]]) -> None:
-    """On a terminal long values wrap under themselves. In a pipe each stays on one line, for grep."""
+def labelled_table(rows: Iterable[tuple[str, str]]) -> Table:
     table = Table.grid()
     table.add_column(style="bold", width=LABEL_COLUMNS)
     table.add_column(overflow="fold")
     for label, value in rows:
-        if console.is_terminal:
-            table.add_row(label, printable(value))
-        else:
-            console.print(label.ljust(LABEL_COLUMNS) + printable(value).replace("\n", "\n" + " " * LABEL_COLUMNS))
-    if table.row_count:
-        console.print(table, soft_wrap=False)
+        table.add_row(label, printable(value))
+    return table
+
+
+def print_labelled(console: Console, rows: Iterable[tuple[str, str]]) -> None:
+    """On a terminal long values wrap under themselves. In a pipe each stays on one line, for grep."""
+    if console.is_terminal:
+        console.print(labelled_table(rows), soft_wrap=False)
+        return
+    for label, value in rows:
+        console.print(label.ljust(LABEL_COLUMNS) + printable(value).replace("\n", "\n" + " " * LABEL_COLUMNS))
 
 
 def print_warnings(console: Console, warnings: Iterable[str]) -> None:

@@ -46,6 +46,10 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
         shutil.copyfile(source, target)
 
 
+def unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"{error.filename or folder}: {error.strerror}.\nChoose another folder with --output-dir.")
+
+
 def refuse_newer_format(content: object, known_version: int, place: object) -> None:
     version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > known_version:

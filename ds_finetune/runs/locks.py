@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from ds_finetune.errors import InputError
+from ds_finetune.runs.files import unwritable
 
 LEADER_LOCK = ".lock"
 # The first rank holds this too, as it goes on to save after its leader has been killed.
@@ -28,7 +29,7 @@ def leading_in(folder: Path, say: Callable[[str], None], patience_seconds: float
     except Timeout:
         raise _in_use(folder) from None
     except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}.\nChoose another --output-dir.") from None
+        raise unwritable(folder, error) from None
     try:
         if _is_held(folder / RANKS_LOCK):
             say("Waiting for the ranks of an earlier start to save and exit.")

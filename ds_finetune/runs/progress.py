@@ -4,9 +4,10 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -19,6 +20,18 @@ from ds_finetune.units import format_clock
 
 POLL_SECONDS = 0.2
 NUM_AVERAGED_UPDATES = 20
+
+
+@dataclass(frozen=True)
+class Pace:
+    tokens_per_second: float
+    seconds_left: float
+
+    @classmethod
+    def of(cls, recent_updates: Sequence[dict[str, Any]], num_steps: int) -> Self:
+        seconds = sum(update["seconds"] for update in recent_updates)
+        num_tokens = sum(update["tokens"] for update in recent_updates)
+        return cls(num_tokens / seconds, (num_steps - recent_updates[-1]["step"]) * seconds / len(recent_updates))
 
 
 @contextmanager
@@ -82,8 +95,7 @@ class _Display:
                 self._show_update(line)
         for sample in self._samples.new_lines():
             label = {0: "Before", self._num_steps: "After"}.get(sample["step"], "Sample")
-            question = "" if sample["text"].startswith(sample["prompt"]) else f"{sample['prompt']}\n"
-            print_labelled(self._console, [(label, question + re.sub(r"\n\s*\n", "\n", sample["text"].strip()))])
+            print_labelled(self._console, [(label, sample_text(sample))])
         for event in self._events.new_lines():
             # The header has shown the resume.
             if event["time"] >= self._since_unix_seconds and event["kind"] != "resume":
@@ -104,12 +116,10 @@ class _Display:
     def _show_update(self, update: dict[str, Any]) -> None:
         step = update["step"]
         self._recent_updates.append(update)
-        seconds = sum(recent["seconds"] for recent in self._recent_updates)
-        num_tokens = sum(recent["tokens"] for recent in self._recent_updates)
-        seconds_left = (self._num_steps - step) * seconds / len(self._recent_updates)
+        pace = Pace.of(self._recent_updates, self._num_steps)
         self._status = (
             f"step {step}/{self._num_steps}  loss {format_loss(update['loss'])}  "
-            f"{num_tokens / seconds:,.0f} tokens/s  {format_clock(seconds_left)} left"
+            f"{pace.tokens_per_second:,.0f} tokens/s  {format_clock(pace.seconds_left)} left"
         )
         self.bar.update(self._task, completed=step)
         if update["skipped"]:
@@ -119,6 +129,11 @@ class _Display:
         if is_due and not self._console.is_terminal:
             self._console.print(self._status)
             self._last_line_time = time.monotonic()
+
+
+def sample_text(sample: dict[str, Any]) -> str:
+    question = "" if sample["text"].startswith(sample["prompt"]) else f"{sample['prompt']}\n"
+    return question + re.sub(r"\n\s*\n", "\n", sample["text"].strip())
 
 
 def format_loss(loss: float | None) -> str:

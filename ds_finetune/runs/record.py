@@ -52,6 +52,8 @@ class Start(BaseModel):
     step: int = 0  # of the checkpoint to go on from
     weight_files: tuple[Path, ...] = ()  # the pretrained model's, if they are needed
     deadline_unix_seconds: float | None = None
+    unix_seconds: float | None = None
+    host: str | None = None  # the first rank's
 
 
 class RunRecord(BaseModel):

@@ -1,5 +1,6 @@
 """An estimate, as people read it: the verdict first, then where the memory goes."""
 
+import os
 import shlex
 from collections.abc import Iterator
 
@@ -68,7 +69,20 @@ def wrapped_command(start: str, flags: list[str]) -> str:
 
 def quoted_flag(flag: str, value: object) -> str:
     text = str(value)
-    return f"{flag}{'=' if text.startswith('-') else ' '}{shlex.quote(text)}"
+    return f"{flag}{'=' if text.startswith('-') else ' '}{shell_word(text)}"
+
+
+def shell_word(value: object) -> str:
+    """On one line: sbatch refuses a script with CRLF in it, and a control character could drive a terminal."""
+    text = str(value)
+    if text.isprintable():
+        return shlex.quote(text)
+    escapes = {"\\": "\\\\", "'": "\\'", "\n": "\\n"}
+    parts = (
+        escapes.get(each) or (each if each.isprintable() else "".join(f"\\x{byte:02x}" for byte in os.fsencode(each)))
+        for each in text
+    )
+    return f"$'{''.join(parts)}'"
 
 
 def _use_of(budget: Budget) -> str:

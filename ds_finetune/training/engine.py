@@ -14,6 +14,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from deepspeed.runtime.precision_config import get_float16_config
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from ds_finetune.config import RunConfig
@@ -33,7 +34,7 @@ SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 @dataclass(frozen=True)
 class Update:
-    """A line of metrics.jsonl."""
+    """The engine's part of a line of metrics.jsonl."""
 
     step: int
     loss: float
@@ -41,6 +42,7 @@ class Update:
     lr: float
     tokens: int
     seconds: float
+    data_wait_seconds: float
     loss_scale: float
     retries: int
     skipped: bool
@@ -95,12 +97,15 @@ class Engine:
     def update(self, batch: Batch, step: int, learning_rate: float) -> Update:
         """One update. If its fp16 gradients overflow, the same rows are tried again with a lower scale."""
         started = time.perf_counter()
+        num_micro_steps = self._plan.gradient_accumulation_steps
+        micro_batches = [self._own_share(batch, index, num_micro_steps) for index in range(num_micro_steps)]
+        data_wait_seconds = time.perf_counter() - started
         for group in self._deepspeed.optimizer.param_groups:
             group["lr"] = learning_rate
         self._deepspeed.train()
         for num_retries in range(MAX_ATTEMPTS):  # noqa: B007
             loss_scale = self._scaler.loss_scale
-            loss, grad_norm = self._attempt_update(batch, step, loss_scale)
+            loss, grad_norm = self._attempt_update(micro_batches, batch.num_targets, step, loss_scale)
             is_applied = math.isfinite(grad_norm)
             if not math.isfinite(loss):
                 break  # the forward pass overflowed, and no scale has a part in that
@@ -114,6 +119,7 @@ class Engine:
             lr=self._deepspeed.optimizer.param_groups[0]["lr"],
             tokens=batch.num_targets,
             seconds=time.perf_counter() - started,
+            data_wait_seconds=data_wait_seconds,
             loss_scale=float(loss_scale),
             retries=num_retries,
             skipped=not is_applied,
@@ -127,6 +133,7 @@ class Engine:
         num_rounds = math.ceil(len(rows) / (self._plan.micro_batch_size * self._ranks.count))
         total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         for index in range(num_rounds):
+            self.on_progress()
             total += self._deepspeed(**self._tensors(self._own_share(batch, index, num_rounds)))
         return self._ranks.sum(total) / batch.num_targets
 
@@ -141,26 +148,27 @@ class Engine:
         """Lets go of DeepSpeed's hooks. The memory is returned once this object is collected."""
         self._deepspeed.destroy()
 
-    def _attempt_update(self, batch: Batch, step: int, loss_scale: float) -> tuple[float, float]:
+    def _attempt_update(
+        self, micro_batches: list[MicroBatch], num_targets: int, step: int, loss_scale: float
+    ) -> tuple[float, float]:
         """Returns the loss, and the gradient's norm, which is not finite if the update was not applied."""
         # DeepSpeed averages over the ranks. This makes the result the mean over all of the update's targets.
-        gradient_scale = loss_scale * self._ranks.count / batch.num_targets
+        gradient_scale = loss_scale * self._ranks.count / num_targets
         total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
-        num_micro_steps = self._plan.gradient_accumulation_steps
-        for index in range(num_micro_steps):
+        for index, micro_batch in enumerate(micro_batches):
+            self.on_progress()
             # Seeded afresh, so that dropout has no state that a retry or a resume would have to restore.
             seeds = np.random.SeedSequence([self._settings.seed, step, index, self._ranks.rank])
             torch.manual_seed(int(seeds.generate_state(1)[0]))
-            tensors = self._tensors(self._own_share(batch, index, num_micro_steps))
-            loss = self._deepspeed(**tensors, gradient_scale=gradient_scale)
+            loss = self._deepspeed(**self._tensors(micro_batch), gradient_scale=gradient_scale)
             self._deepspeed.backward(loss * gradient_scale, scale_wrt_gas=False)
             # Recomputation stops at its last saved tensor, which leaves modules on ZeRO-3's stack for good.
             del FWD_MODULE_STACK[1:]
             total += loss.detach()
-            if index < num_micro_steps - 1:
+            if index < len(micro_batches) - 1:
                 self._deepspeed.step()  # only counts the micro-step
         grad_norm = self._apply_plain_gradients() if self._is_plain else self._apply_gradients(loss_scale)
-        return self._ranks.sum(total) / batch.num_targets, grad_norm
+        return self._ranks.sum(total) / num_targets, grad_norm
 
     def _apply_gradients(self, loss_scale: float) -> float:
         # DeepSpeed learns the scale only for the step. Left to scale by itself, it forgets to at stage 0, and
@@ -187,7 +195,6 @@ class Engine:
         return float(norm)
 
     def _own_share(self, batch: Batch, index: int, num_rounds: int) -> MicroBatch:
-        self.on_progress()
         return batch.share(index * self._ranks.count + self._ranks.rank, num_rounds * self._ranks.count)
 
     def _tensors(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
@@ -201,6 +208,8 @@ def _start_deepspeed(plan: Plan) -> None:
         # The planner has decided that. DeepSpeed would refuse it on Pascal and on most CPUs, where it is only slow.
         get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+    # It would clone the group, without our timeout and with a second set of NCCL's buffers.
+    groups._WORLD_GROUP = torch.distributed.group.WORLD
 
 
 def _loss_scaler(ds_config: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from ds_finetune.runs.record import RunRecord
 from ds_finetune.training.control import Control
 from ds_finetune.training.engine import Engine
 from ds_finetune.training.health import Diverged, Health
+from ds_finetune.training.meters import Meters
 from ds_finetune.training.ranks import Ranks
 from ds_finetune.training.reporter import Reporter
 from ds_finetune.training.sampling import draw_samples
@@ -26,6 +27,7 @@ class Loop:
         self._record = record
         self._ranks = ranks
         self._reporter = Reporter(folder, ranks)
+        self._meters = Meters(record, ranks)
         self._saver = Saver(engine, folder, record, ranks, self._reporter)
         self._health = Health(record.plan.precision, record.schedule.num_steps, record.start.step)
         lines = ranks.share(read_lines(folder.metrics_file) if ranks.is_first else None)[0] if record.start.step else []
@@ -58,8 +60,9 @@ class Loop:
                 schedule = schedule.with_peak(orders.peak_learning_rate)
                 self._reporter.note("adjust", step, f"step {step}: the peak rate is now {orders.peak_learning_rate:g}")
 
-            update = self._engine.update(self._batches.at(step), step, schedule.learning_rate_at(step))
-            self._reporter.metrics(asdict(update))
+            batch = self._batches.at(step)
+            update = self._engine.update(batch, step, schedule.learning_rate_at(step))
+            self._reporter.metrics(asdict(update) | self._meters.read(batch, update))
             self._health.check_update(update)
             is_best = schedule.evaluates_at(step) and self._evaluate(step)
             if step % (self._record.settings.sample_every or schedule.eval_every) == 0 or step == schedule.num_steps:

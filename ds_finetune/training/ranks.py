@@ -1,6 +1,7 @@
 """This process's place among the ranks, and the few collectives that we call ourselves."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
@@ -51,11 +52,16 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
+    @property
+    def node(self) -> int:
+        """The number of its node's first rank."""
+        return self.rank - int(os.environ["LOCAL_RANK"])
+
     def sum(self, value: Tensor) -> float:
         dist.all_reduce(value)
         return value.item()
 
-    def gather(self, values: list[float]) -> list[list[float]]:
+    def gather(self, values: Sequence[float]) -> list[list[float]]:
         """Every rank's values, by rank."""
         table = torch.zeros(self.count, len(values), dtype=torch.float64, device=self.device)
         table[self.rank] = torch.tensor(values, dtype=torch.float64)

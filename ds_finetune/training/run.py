@@ -28,7 +28,7 @@ def run_rank(folder: RunFolder, record: RunRecord, dataset: Dataset, ranks: Rank
     return_freed_memory()
     torch.cuda.empty_cache()
     # This also waits until every rank has freed its share, so that the check adds nothing to the peak.
-    peaks = measure_peaks(record.plan, ranks)
+    peaks = measure_peaks(ranks)
     if not ranks.is_first or checksums is None:
         return
     peak_before_check_bytes = own_peak_bytes()

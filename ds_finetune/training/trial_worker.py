@@ -22,7 +22,7 @@ def measure(trial: Trial) -> TrialResult:
     updates = run_trial(trial, ranks)
     seconds = statistics.median(update.seconds for update in updates[1:])
     return TrialResult(
-        peaks=measure_peaks(trial.plan, ranks),
+        peaks=measure_peaks(ranks),
         update_seconds=seconds,
         tokens_per_second=updates[-1].tokens / seconds,
         losses=[update.loss for update in updates if not update.skipped],

@@ -50,11 +50,6 @@ class Job:
         return self.plan.micro_batch_size * self.block_size
 
     @property
-    def num_forward_only_layers(self) -> int:
-        """The backward pass stops above the frozen layers, unless something below them is trained."""
-        return self.tuning.frozen_layers if self.tuning.frozen_embeddings and self.tuning.new_token_id is None else 0
-
-    @property
     def accumulates(self) -> bool:
         return self.plan.gradient_accumulation_steps > 1
 

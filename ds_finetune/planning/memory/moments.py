@@ -18,7 +18,7 @@ def walk(job: Job, states: States, passes: Passes) -> Iterator[Moment]:
     def moment(name: str, *parts: Terms, host: Terms | None = None) -> Moment:
         return Moment(name, added(states.device, *parts), added(states.host, host or {}))
 
-    num_frozen, lowest = job.tuning.frozen_layers, job.num_forward_only_layers
+    num_frozen, lowest = job.tuning.frozen_layers, job.tuning.num_forward_only_layers
 
     def saved(num_layers: int) -> Terms:
         """By the first layers."""

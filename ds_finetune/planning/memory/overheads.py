@@ -1,5 +1,6 @@
 """Memory that is not a tensor of ours. docs/memory.md says which of these have been measured."""
 
+from ds_finetune.config import RunConfig
 from ds_finetune.planning.hardware import Hardware
 from ds_finetune.planning.host import has_cuda_build_of_torch
 from ds_finetune.planning.memory.terms import Terms, total
@@ -19,6 +20,7 @@ HOST_MARGIN_SHARE = 0.03
 RANK_BYTES = {"cpu": 480 * MIB, "cuda": 1800 * MIB}
 TORCH_LAUNCHER_BYTES = {"cpu": 340 * MIB, "cuda": 700 * MIB}
 DEEPSPEED_LAUNCHER_BYTES = {"cpu": 820 * MIB, "cuda": 1600 * MIB}
+TRACKER_BYTES = {"tensorboard": 100 * MIB, "wandb": 220 * MIB}
 IDLE_CUDA_LIBRARIES_BYTES = 320 * MIB  # a CUDA build loads them even where there is no GPU
 
 
@@ -39,11 +41,12 @@ def gpu_margin(plan: Plan, allocated: Terms) -> Terms:
     return {"safety_margin": int(GPU_MARGIN_SHARE * total(allocated))} if plan.device == "cuda" else {}
 
 
-def host_programs(plan: Plan, hardware: Hardware) -> Terms:
+def host_programs(plan: Plan, hardware: Hardware, config: RunConfig) -> Terms:
     launcher_bytes = DEEPSPEED_LAUNCHER_BYTES if hardware.under_deepspeed_launcher else TORCH_LAUNCHER_BYTES
     terms = {
         "python_and_libraries": plan.ranks_per_node * RANK_BYTES[plan.device],
         "launcher": launcher_bytes[plan.device],
+        "trackers": sum(TRACKER_BYTES[name] for name in set(config.track)),
     }
     if plan.device == "cpu" and has_cuda_build_of_torch():
         num_processes = plan.ranks_per_node + (2 if hardware.under_deepspeed_launcher else 1)

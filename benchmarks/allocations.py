@@ -7,7 +7,7 @@ matter here, so the kernels that take long are replaced by ones that only alloca
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from unittest import mock
@@ -21,6 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from ds_finetune.runs.measurement import Trial
 from ds_finetune.training.host import return_freed_memory
 from ds_finetune.training.ranks import Ranks
+from ds_finetune.weights import attention
 
 PHASE_MARK = "phase: "
 
@@ -80,12 +81,12 @@ def trace(trial: Trial, rank: int) -> Trace:
     return _summarise(profile, host_addresses)
 
 
-def peak_as_on_cuda(work: Callable[[], None]) -> Peak:
+def peak_as_on_cuda(work: Callable[[], None], left_out_sizes: Container[int] = ()) -> Peak:
     """For code that needs no engine."""
     with _without_arithmetic(), _saving_as_on_cuda(), torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
         _mark_end()
-    return _summarise(profile, set()).total
+    return _summarise(profile, set(), left_out_sizes).total
 
 
 def _mark_end() -> None:
@@ -107,7 +108,9 @@ def _events(nodes: list, phase: str, operation: str) -> Iterator[tuple[int, str,
             yield from _events(node.children, phase, operation if is_named else f"{operation}/{name}")
 
 
-def _summarise(profile: torch.autograd.profiler.profile, host_addresses: set[int]) -> Trace:
+def _summarise(
+    profile: torch.autograd.profiler.profile, host_addresses: set[int], left_out_sizes: Container[int] = ()
+) -> Trace:
     events = sorted(_events(profile.kineto_results.experimental_event_tree(), "", ""))
     events = events[: next(index for index, event in enumerate(events) if event[1] == "end")]
     last_use = {address: index for index, (*_, address, size) in enumerate(events) if size > 0}
@@ -118,7 +121,7 @@ def _summarise(profile: torch.autograd.profiler.profile, host_addresses: set[int
         total, highest, at_highest = 0, Peak(0, "", Counter()), {}
         is_rising = False
         for index, (_, phase, operation, address, size) in enumerate(events):
-            if size > 0 and index not in left_out:
+            if size > 0 and index not in left_out and size not in left_out_sizes:
                 live[address] = (f"{phase}{operation}", size)
                 total += size
                 if total > highest.size_bytes and phase != ignored_phase:
@@ -182,10 +185,10 @@ def _without_arithmetic() -> Iterator[None]:
         return kernel
 
     aten = torch.ops.aten
-    attention = "_scaled_dot_product_flash_attention_for_cpu"
+    fused = "_scaled_dot_product_flash_attention_for_cpu"
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Warning only once for all operators")
-        for name in ("mm", "addmm", "bmm", attention, f"{attention}_backward"):
+        for name in ("mm", "addmm", "bmm", fused, f"{fused}_backward"):
             library.impl(name, results_only(getattr(aten, name).default), "CPU")
         library.impl("mm.out", lambda *_, out: out.zero_(), "CPU")
         library.impl("addmm_", lambda tensor, *_, **__: tensor, "CPU")
@@ -203,6 +206,7 @@ def _saving_as_on_cuda() -> Iterator[None]:
 
     with (
         mock.patch.object(functional, "dropout", dropout),
+        mock.patch.object(attention, "has_fused_dropout", return_value=True),
         mock.patch.object(
             functional, "scaled_dot_product_attention", lambda *a, **k: attend(*a, **k | {"dropout_p": 0})
         ),

@@ -1,6 +1,7 @@
 """Checks ds-finetune on one CUDA card, without a network or an installed copy of the package.
 
-First parity with the fp64 reference in fp16 and bf16, and recovery from running out of memory under a cap.
+First parity with the fp64 reference in fp16 and bf16, recovery from running out of memory under a cap, --compile, and
+pinned buffers that are not rounded up.
 Then, with the estimator's predictions beside CUDA's counters:
 the 774M and 1.5B shapes under ZeRO-2 and ZeRO-3 with offload; the planner's choice under caps of 6, 11 and 16 GiB;
 and its choice for one rank of 2, 4 and 8. The 1.5B shape needs about 40 GiB of host memory.
@@ -13,8 +14,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
@@ -22,6 +25,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 
 import ds_finetune  # noqa: E402
 from benchmarks import parity, trials  # noqa: E402
+from benchmarks.one_launch import run_all  # noqa: E402
 from benchmarks.synthetic import write_random_model  # noqa: E402
 from ds_finetune.planning.gpus import detect_gpus  # noqa: E402
 from ds_finetune.planning.host import usable_cores  # noqa: E402
@@ -35,6 +39,18 @@ Checks = dict[str, Callable[[], dict]]
 def check_parity(scratch: Path, precisions: list[str]) -> dict:
     cases = parity.measure(scratch, [1], precisions)
     return {"passed": all(case["passed"] for case in cases), "cases": cases}
+
+
+def check_compiled(scratch: Path, precision: str) -> dict:
+    (scratch / "compiled").mkdir()
+    problem = parity.Problem(scratch / "compiled")
+    errors = problem.errors(*run_all([problem.compiled_config(precision)]))
+    return {"passed": errors.within(parity.TOLERANCES[precision]), "errors": asdict(errors)}
+
+
+def check_exact_pinning() -> dict:
+    with mock.patch.dict(os.environ, PYTORCH_ALLOC_CONF="pinned_max_round_threshold_mb:64"):
+        return trials.check("774M", zero_stage=2, offload="optimizer")
 
 
 def check_recovery(scratch: Path, is_tiny: bool) -> dict:
@@ -108,6 +124,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         checks = {"parity": partial(check_parity, Path(scratch), precisions)}
         checks["recovery"] = partial(check_recovery, Path(scratch), options.tiny)
+        if gpu:
+            checks["compiled"] = partial(check_compiled, Path(scratch), precisions[-1])
+            checks["exact pinning"] = check_exact_pinning
         for name, check in (checks | timed_checks(options.tiny) | memory_checks(options.tiny)).items():
             if options.only in name:
                 result = results[name] = attempt(check)

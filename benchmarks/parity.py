@@ -112,6 +112,17 @@ class Problem:
             activation_checkpointing=("none", 2, "all")[(stage + num_ranks) % 3],
         )
 
+    def compiled_config(self, precision: str) -> RunConfig:
+        """Some layers are recomputed, and the micro-batches differ in size."""
+        plan = {
+            "gpus": 1,
+            "zero_stage": 2,
+            "offload": "optimizer",
+            "micro_batch_size": 6,
+            "activation_checkpointing": 2,
+        }
+        return self.config(f"compiled-{precision}", precision=precision, compile=True, **plan)
+
     def errors(self, folder: RunFolder) -> Errors:
         if error := folder.read().error:
             raise RuntimeError(error)

@@ -171,6 +171,7 @@ class OutputSettings(_Settings):
     max_minutes: float | None = _setting(None, "save and stop after this long", gt=0)
     stall_minutes: float = _setting(30.0, "how long the ranks, or the final mirror, may make no progress", gt=0)
     max_restarts: int = _setting(5, "how often to restart after a crash, a stall or a lack of memory", ge=0)
+    compile: bool = _setting(False, "fuse each layer's kernels with torch.compile; needs a compiler and stage 0 to 2")
     ignore_estimate: bool = _setting(False, "train even if the estimate says that it does not fit")
 
     @field_validator("sample_prompt", "track", mode="before")

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import GPT2LMHeadModel
 
-from benchmarks import published_memory
+from benchmarks import contest, published_memory
 from benchmarks.allocations import peak_as_on_cuda
 from benchmarks.one_launch import ROOT
 from benchmarks.synthetic import gpt2_config
@@ -168,3 +168,28 @@ def test_measuring_runs_real_updates(estimate, tiny_model):
     measured = estimate("--measure --gpus 2 --json --model", tiny_model).json["measured"]
     assert measured["peaks"]["host_bytes"] > GIB / 2
     assert measured["update_seconds"] > 0
+
+
+def test_a_limit_on_the_rounding_of_pinned_buffers_is_counted(estimate, monkeypatch):
+    flags = "--model gpt2-xl --gpu t4 --host-memory 64GiB --zero-stage 2 --offload optimizer --json"
+    assert estimate(flags).json["host"]["terms"]["pinned_rounding"] > GIB
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True,pinned_max_round_threshold_mb:64")
+    assert estimate(flags).json["host"]["terms"]["pinned_rounding"] < GIB / 64
+
+
+def test_compiling_has_its_term_and_its_limits(estimate, dry_run, monkeypatch):
+    flags = "--model gpt2-xl --host-memory 64GiB --compile --json"
+    assert estimate(flags, "--gpu", "t4").json["host"]["terms"]["compiler"] > 0
+    assert estimate(flags, "--gpu", "1080ti", "--zero-stage", 3).is_refusal("compute capability 7.0", "stage 3")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert dry_run("--compile").is_refusal("--compile needs g++")
+
+
+def test_the_baseline_gets_its_fastest_plan_that_fits():
+    def speed_of(plan):
+        if plan.offload == "none" or plan.micro_batch_size > (4 if plan.recomputes else 1):
+            raise contest.RanOutOfMemory
+        return plan.micro_batch_size * (0.75 if plan.recomputes else 1)
+
+    plan = contest.best_stock_plan(8, speed_of)
+    assert (plan.zero_stage, plan.offload, plan.micro_batch_size, plan.recomputes) == (2, "optimizer", 4, True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import GPT2LMHeadModel
 
-from benchmarks.synthetic import gpt2_config
+from benchmarks.synthetic import gpt2_config, write_random_model
 from ds_finetune.data.packing import Rows
 from ds_finetune.data.spans import SPAN_DTYPE
 from ds_finetune.models.shape import ModelShape
@@ -27,7 +27,9 @@ def one_row(documents, block_size):
     spans["corpus"], spans["stop"] = range(len(documents)), [len(document) - 1 for document in documents]
     rows = Rows([np.array(document) for document in documents], spans, block_size)
     assert len(rows) == 1
-    return {name: torch.from_numpy(array) for name, array in asdict(rows.micro_batch(np.arange(1))).items()}
+    batch = rows.micro_batch(np.arange(1))
+    assert batch.is_packed == (len(documents) > 1)
+    return {name: torch.from_numpy(array) for name, array in asdict(batch).items()} | {"is_packed": batch.is_packed}
 
 
 @pytest.mark.parametrize("num_checkpointed_layers", [0, 3])
@@ -43,8 +45,11 @@ def test_changing_one_document_does_not_move_the_next(tiny_model, is_training, n
     assert torch.equal(outputs[0][5:8], outputs[1][5:8])
 
 
-def test_the_loss_is_stock_transformers_whatever_the_padding(tiny_model):
-    documents = [[256, 1, 2, 3, 4, 256], [256, 5, 6, 256], [7, 256]]
+@pytest.mark.parametrize("num_documents", [1, 3])
+@pytest.mark.parametrize("changes", [{}, {"scale_attn_by_inverse_layer_idx": True}, {"scale_attn_weights": False}])
+def test_the_loss_is_stock_transformers_whatever_the_padding(tmp_path, changes, num_documents):
+    tiny_model = write_random_model(tmp_path, "tiny", initializer_range=0.3, **changes)
+    documents = [[256, 1, 2, 3, 4, 256], [256, 5, 6, 256], [7, 256]][:num_documents]
     stock = GPT2LMHeadModel.from_pretrained(tiny_model)
     ids = [torch.tensor([document]) for document in documents]
     expected = sum(stock(one, labels=one).loss.item() * (one.numel() - 1) for one in ids)
@@ -59,3 +64,14 @@ def test_the_parameter_count_is_transformers(shape, changes):
     config = gpt2_config(shape, **changes)
     with torch.device("meta"):
         assert ModelShape.from_config(config.to_dict()).num_parameters == GPT2LMHeadModel(config).num_parameters()
+
+
+@pytest.mark.parametrize("documents", [[[256, 1, 2, 256]], [[256, 1, 2, 256], [256, 5, 256]]])
+def test_neither_pass_reads_a_value_and_so_neither_waits_for_a_gpu(documents):
+    with torch.device("meta"):  # whose tensors have none
+        model = PackedLanguageModel(gpt2_config("tiny").to_dict(), Tuning(), 0.1, 1).half().train()
+    inputs = {
+        name: value if name == "is_packed" else value.to("meta") for name, value in one_row(documents, 16).items()
+    }
+    model(**inputs).backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())

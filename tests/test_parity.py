@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import shutil
 
 import pytest
 
@@ -46,3 +47,11 @@ def test_losses_norms_and_weights_are_the_references(problem, run_of, plan):
     # More rows than micro-batches, so that none of the four is only filler.
     assert record.data.training.num_rows > 4 * record.plan.num_ranks
     assert not any(line.get("skipped") for line in read_lines(run_of(plan).metrics_file))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++")
+def test_compiled_layers_are_the_references_too(problem, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (run,) = run_all([problem.compiled_config("fp32")])
+    assert problem.errors(run).within(TOLERANCES["fp32"]), problem.errors(run)
+    assert list(tmp_path.rglob("*.so"))

@@ -18,6 +18,11 @@ class MicroBatch:
     target_positions: Counts  # indices into the flattened rows; prompts and padding are not among them
     target_ids: Counts
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether any row holds more than one document."""
+        return bool((self.position_ids[:, -1] < self.position_ids.shape[1] - 1).any())
+
 
 class Rows:
     def __init__(self, tokens: Sequence[NDArray[np.int32]], spans: Spans, block_size: int) -> None:

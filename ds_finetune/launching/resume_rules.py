@@ -23,6 +23,7 @@ APPLIED = {
 }
 # They count only for the command that gives them.
 NOT_KEPT = {*PlanSettings.model_fields, "nodes", "gpu", "max_minutes", "output_dir", "overwrite_output_dir"}
+NOT_KEPT |= {"compile"}  # so that a machine without a compiler can go on
 
 
 def way_on(folder: object) -> str:

@@ -1,14 +1,15 @@
 """The hardware to plan for: what the user described, and for the rest what this machine has."""
 
 import os
-from dataclasses import dataclass, replace
+import shutil
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ds_finetune.config import DEFAULT_RUNS_FOLDER, RunConfig
 from ds_finetune.errors import Faults
 from ds_finetune.planning.cards import GENERIC_CARD, Card, card_named
 from ds_finetune.planning.gpus import Gpu, detect_gpus
-from ds_finetune.planning.host import free_disk_bytes
+from ds_finetune.planning.host import free_disk_bytes, pinned_rounding_limit_bytes
 from ds_finetune.planning.nodes import LaunchedRanks, Node, check_gpus
 from ds_finetune.units import GIB, format_gib
 
@@ -28,6 +29,7 @@ class Hardware:
     disk_bytes: int | None = None  # None where the hardware is not this machine's
     num_cores: int = CORES_PER_DESCRIBED_GPU
     under_deepspeed_launcher: bool = False
+    pinned_rounding_limit_bytes: float = field(default_factory=pinned_rounding_limit_bytes)
     notes: tuple[str, ...] = ()
 
     @property
@@ -112,6 +114,10 @@ def _check_runnable(config: RunConfig, nodes: list[Node], launched: LaunchedRank
             "For --nodes, use `ds-finetune slurm`, or start launch/train.py with torchrun on each."
         )
     check_gpus(nodes, faults)
+    # Triton builds a small launcher in C. On the CPU the kernels themselves are C++.
+    variable, compiler = ("CC", "gcc") if nodes[0].gpus else ("CXX", "g++")
+    if config.compile and not shutil.which(os.environ.get(variable, compiler)):
+        faults.add(f"--compile needs {compiler}, and there is none here.\nInstall it, set {variable}, or leave it out.")
     if config.gpu and not nodes[0].gpus:
         faults.add(
             f"--gpu is {config.gpu}, but no GPU can be seen here.\n"

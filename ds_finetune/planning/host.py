@@ -1,7 +1,9 @@
 """The memory, cores and disk that this process may use."""
 
 import importlib.util
+import math
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,6 +38,13 @@ def has_cuda_build_of_torch() -> bool:
     """Without importing it."""
     spec = importlib.util.find_spec("torch")
     return bool(spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists())
+
+
+def pinned_rounding_limit_bytes() -> float:
+    """As the user has set it for torch's allocator, which reads only the first of these that is set."""
+    options = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    match = re.search(r"pinned_max_round_threshold_mb\s*:\s*(\d+)", options)
+    return int(match[1]) << 20 if match else math.inf
 
 
 def usable_cores() -> int:

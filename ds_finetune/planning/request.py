@@ -49,6 +49,7 @@ class Request:
             self.has_dropout,
             self.tuning,
             bool(self.config.sample_prompt),
+            self.hardware.pinned_rounding_limit_bytes,
         )
 
     def deepspeed_config(self, plan: Plan) -> dict[str, Any]:
@@ -98,12 +99,23 @@ def _shardings(request: Request, faults: Faults) -> list[tuple[int, Offload]]:
     offloads = [config.offload] if config.offload else [o for o in LOWEST_STAGE if o in request.ds_file.offloads]
     stages = range(4) if config.zero_stage is None else [config.zero_stage]
     shardings = [(stage, offload) for offload in offloads for stage in stages if stage >= LOWEST_STAGE[offload]]
+    if config.compile and shardings:
+        return _compilable(shardings, request.hardware.card, faults)
     if not shardings:
         faults.add(
             f"Offload {offloads[0]!r} does not work with ZeRO stage {stages[0]}.\n"
             f"Use stage {'3' if offloads[0] == 'all' else '1, 2 or 3'}, or offload less."
         )
     return shardings
+
+
+def _compilable(shardings: list[tuple[int, Offload]], card: Card | None, faults: Faults) -> list[tuple[int, Offload]]:
+    if card and card.compute_capability and card.compute_capability < (7, 0):
+        faults.add(f"--compile needs compute capability 7.0, which the {card.name} lacks.\nLeave it out.")
+    unsharded = [(stage, offload) for stage, offload in shardings if stage < 3]
+    if not unsharded:
+        faults.add("--compile does not work with ZeRO stage 3, which gathers weights inside a layer.\nLeave one out.")
+    return unsharded
 
 
 def _precisions(request: Request, faults: Faults) -> list[Precision]:

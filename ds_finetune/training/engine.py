@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import deepspeed
@@ -67,13 +67,16 @@ class Engine:
         self._is_plain = plan.zero_stage == 0 and plan.precision == "fp32"
         ds_config = copy.deepcopy(ds_config)
         ds_config["fp16"]["loss_scale"] = 1.0
+        ds_config["timers"] = {"throughput": {"enabled": False}}  # it waits for the GPU twice in each micro-step
         if self._is_plain:
             ds_config["gradient_clipping"] = 0.0
 
         _start_deepspeed(plan)
         # Under ZeRO-3 each layer is sharded as it is made, so no rank ever holds the whole model.
         with deepspeed.zero.Init(config_dict_or_path=ds_config, enabled=plan.zero_stage == 3):
-            self.model = PackedLanguageModel(model_config, tuning, settings.dropout, plan.checkpointed_layers)
+            self.model = PackedLanguageModel(
+                model_config, tuning, settings.dropout, plan.checkpointed_layers, compiles=settings.compile
+            )
         self.model.to(DTYPES[plan.precision])
         if plan.zero_stage == 3:  # the loss reads the head without calling it
             deepspeed.zero.register_external_parameter(self.model, self.model.gpt2.lm_head.weight)
@@ -134,7 +137,7 @@ class Engine:
         total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         for index in range(num_rounds):
             self.on_progress()
-            total += self._deepspeed(**self._tensors(self._own_share(batch, index, num_rounds)))
+            total += self._deepspeed(**self._inputs(self._own_share(batch, index, num_rounds)))
         return self._ranks.sum(total) / batch.num_targets
 
     @torch.no_grad()
@@ -160,7 +163,7 @@ class Engine:
             # Seeded afresh, so that dropout has no state that a retry or a resume would have to restore.
             seeds = np.random.SeedSequence([self._settings.seed, step, index, self._ranks.rank])
             torch.manual_seed(int(seeds.generate_state(1)[0]))
-            loss = self._deepspeed(**self._tensors(micro_batch), gradient_scale=gradient_scale)
+            loss = self._deepspeed(**self._inputs(micro_batch), gradient_scale=gradient_scale)
             self._deepspeed.backward(loss * gradient_scale, scale_wrt_gas=False)
             # Recomputation stops at its last saved tensor, which leaves modules on ZeRO-3's stack for good.
             del FWD_MODULE_STACK[1:]
@@ -197,8 +200,10 @@ class Engine:
     def _own_share(self, batch: Batch, index: int, num_rounds: int) -> MicroBatch:
         return batch.share(index * self._ranks.count + self._ranks.rank, num_rounds * self._ranks.count)
 
-    def _tensors(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
-        return {name: torch.from_numpy(array).to(self._ranks.device) for name, array in asdict(micro_batch).items()}
+    def _inputs(self, micro_batch: MicroBatch) -> dict[str, Tensor | bool]:
+        tensors = {name: torch.from_numpy(array) for name, array in vars(micro_batch).items()}
+        moved = {name: tensor.to(self._ranks.device, non_blocking=True) for name, tensor in tensors.items()}
+        return {**moved, "is_packed": micro_batch.is_packed}
 
 
 def _start_deepspeed(plan: Plan) -> None:

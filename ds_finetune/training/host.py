@@ -19,6 +19,8 @@ def configure_host(plan: Plan) -> None:
     os.environ["DS_ACCELERATOR"] = plan.device
     # CUDA then numbers the cards as nvidia-smi and the planner do.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    # For --compile. Its pool would start a copy of torch for each core, to build a handful of kernels.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if hasattr(_LIBC, "mallopt"):
         # glibc otherwise keeps freed tensors of up to 32 MiB, which adds up to GiBs that no estimate can foresee.
         _LIBC.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)

@@ -2,7 +2,6 @@
 
 import time
 
-import psutil
 import pynvml
 import torch
 
@@ -11,7 +10,7 @@ from ds_finetune.planning.cards import known_card
 from ds_finetune.planning.timing import model_flops
 from ds_finetune.runs.record import RunRecord
 from ds_finetune.training.engine import Update
-from ds_finetune.training.peaks import fullest_node_bytes, launchers_bytes
+from ds_finetune.training.peaks import fullest_node_bytes, launchers_bytes, own_peak_bytes
 from ds_finetune.training.ranks import Ranks
 from ds_finetune.weights.tensor_files import DTYPES
 
@@ -32,7 +31,7 @@ class Meters:
             self._peak_flops_per_second,
             _gpu_busy_share(self._ranks.device) if on_cuda else 0,
             torch.cuda.max_memory_allocated() if on_cuda else 0,
-            psutil.Process().memory_info().rss + self._launchers_bytes,
+            own_peak_bytes() + self._launchers_bytes,
             self._ranks.node,
         ]
         peaks, busy_shares, gpu_bytes, host_bytes, nodes = zip(*self._ranks.gather(own), strict=True)

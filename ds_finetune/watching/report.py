@@ -116,11 +116,9 @@ def _charts(runs: list[_Run]) -> Iterator[str]:
     yield section("Throughput", "Real tokens a second, over all ranks.", speeds, "{:,.6g}".format)
     if any(run.history.record.estimate.gpu.terms and run.history.curve("gpu_memory_bytes") for run in runs):
         gpu = _memory(runs, "gpu_memory_bytes", lambda run: run.history.record.estimate.gpu.peak_allocated_bytes)
-        yield section(
-            "GPU memory", "GiB of tensors on the fullest card, at most. Predicted dashed.", gpu, "{:g}".format
-        )
+        yield section("GPU memory", "The peak so far, in GiB. The prediction is dashed.", gpu, "{:g}".format)
     host = _memory(runs, "host_memory_bytes", lambda run: run.history.record.estimate.host.required_bytes)
-    yield section("Host memory", "GiB after each update. The predicted peak is dashed.", host, "{:g}".format)
+    yield section("Host memory", "The peak so far, in GiB. The prediction is dashed.", host, "{:g}".format)
     yield section("Gradient norm", "Before clipping.", of_each("grad_norm"), "{:.4g}".format)
 
 

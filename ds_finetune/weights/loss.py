@@ -1,11 +1,13 @@
 """Cross-entropy that holds the logits of only a few positions at a time."""
 
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ds_finetune.planning.memory.activations import CHUNK_POSITIONS
+from ds_finetune.planning.memory.activations import CHUNK_POSITIONS, VOCABULARY_MULTIPLE
 
 HEAD_SLICE_TOKENS = 4096
 
@@ -31,8 +33,8 @@ def summed_cross_entropy(
         loss: Tensor = _CrossEntropy.apply(hidden, head, change, token_id, target_ids, gradient_scale)
         return loss
     total = hidden.new_zeros((), dtype=torch.float32)
-    for chunk in _chunks(hidden):
-        total += _chunk_loss(hidden[chunk], head, changed_row, target_ids[chunk])[0]
+    for _, loss, _, _ in _each_chunk(hidden, head, changed_row, target_ids):
+        total += loss
     return total
 
 
@@ -43,16 +45,30 @@ def chunk_logits(hidden: Tensor, head: Tensor, changed_row: ChangedRow | None) -
     return logits
 
 
-def _chunks(hidden: Tensor) -> list[slice]:
-    return [slice(start, start + CHUNK_POSITIONS) for start in range(0, len(hidden), CHUNK_POSITIONS)]
-
-
-def _chunk_loss(
+def _each_chunk(
     hidden: Tensor, head: Tensor, changed_row: ChangedRow | None, target_ids: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Returns the summed loss and the log-probabilities."""
-    log_probabilities = torch.log_softmax(chunk_logits(hidden, head, changed_row), dim=1, dtype=torch.float32)
-    return -log_probabilities.gather(1, target_ids[:, None]).sum(), log_probabilities
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """Its positions, summed loss, logits and log-probabilities. The next chunk writes over the last two.
+
+    They are padded with tokens of no probability, since fast kernels need aligned rows and 50,257 is odd.
+    """
+    shape = (min(CHUNK_POSITIONS, len(hidden)), len(head) + -len(head) % VOCABULARY_MULTIPLE)
+    buffers = hidden.new_empty(shape), hidden.new_empty(shape, dtype=torch.float32)
+    for start in range(0, len(hidden), CHUNK_POSITIONS):
+        chunk = slice(start, start + CHUNK_POSITIONS)
+        logits, log_probabilities = (buffer[: len(hidden) - start] for buffer in buffers)
+        for tokens in _aligned_and_rest(head):
+            torch.mm(hidden[chunk], head[tokens].T, out=logits[:, tokens])
+        logits[:, len(head) :].fill_(-math.inf)
+        if changed_row:
+            logits[:, changed_row.token_id] += hidden[chunk] @ changed_row.change
+        torch.log_softmax(logits.float(), dim=1, out=log_probabilities)
+        yield chunk, -log_probabilities.gather(1, target_ids[chunk, None]).sum(), logits, log_probabilities
+
+
+def _aligned_and_rest(head: Tensor) -> tuple[slice, slice]:
+    num_aligned = len(head) - len(head) % VOCABULARY_MULTIPLE
+    return slice(0, num_aligned), slice(num_aligned, len(head))
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -71,22 +87,21 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         changed_row = None if change is None else ChangedRow(token_id, change)
         total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_gradient = torch.empty_like(hidden)
+        hidden_gradient = torch.zeros_like(hidden)
         head_gradient = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
         change_gradient = None if change is None else torch.zeros_like(change, dtype=torch.float32)
-        for chunk in _chunks(hidden):
-            loss, logit_gradient = _chunk_loss(hidden[chunk], head, changed_row, target_ids[chunk])
+        for chunk, loss, logit_gradient, probabilities in _each_chunk(hidden, head, changed_row, target_ids):
             total += loss
-            logit_gradient.exp_()
-            logit_gradient.scatter_add_(1, target_ids[chunk, None], total.new_full((len(logit_gradient), 1), -1))
-            logit_gradient = logit_gradient.mul_(scale).to(hidden.dtype)
-            torch.mm(logit_gradient, head, out=hidden_gradient[chunk])
+            probabilities.exp_().scatter_add_(1, target_ids[chunk, None], total.new_full((len(probabilities), 1), -1))
+            torch.mul(probabilities, scale, out=logit_gradient)
+            for tokens in _aligned_and_rest(head):
+                hidden_gradient[chunk].addmm_(logit_gradient[:, tokens], head[tokens])
             if head_gradient is not None:
-                _add_product(head_gradient, logit_gradient.T, hidden[chunk])
+                _add_product(head_gradient, logit_gradient.T[: len(head)], hidden[chunk])
             if change is not None and change_gradient is not None:
                 hidden_gradient[chunk].addr_(logit_gradient[:, token_id], change)
                 change_gradient += logit_gradient[:, token_id] @ hidden[chunk]
-            del logit_gradient  # before the next chunk's logits are made
+            del logit_gradient, probabilities  # so that the buffers are gone before the cast below
         gradients = (hidden_gradient, head_gradient, change_gradient)
         ctx.gradients = [None if gradient is None else gradient.to(hidden.dtype) for gradient in gradients]
         ctx.scale = scale

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 from ds_finetune.models.tuning import LORA_TARGETS
 from ds_finetune.planning.memory.job import Job
-from ds_finetune.planning.memory.terms import FP32_BYTES, Terms, largest
+from ds_finetune.planning.memory.terms import FP32_BYTES, Terms, largest, rounded_up
 
 CHUNK_POSITIONS = 256  # whose logits the loss holds at a time
+VOCABULARY_MULTIPLE = 64  # to which the loss pads its logits
+TILE_QUERIES = 64  # whose scores the CPU holds at a time, with dropout
+NUM_TILE_BUFFERS = 3
 SAMPLE_PROMPT_TOKENS, SAMPLE_NEW_TOKENS = 192, 64  # the most, during training
 
 
@@ -26,8 +29,8 @@ def our_passes(job: Job) -> Passes:
     wide_bytes = job.value_bytes * job.num_tokens * job.shape.mlp_width
     # Two norms' inputs and outputs, the attention's output, and the GELU's input and output.
     layer_bytes = 5 * hidden_bytes + 2 * wide_bytes + _attention_bytes(job) + 2 * dropout_mask_bytes(job)
-    # The residual's gradient, beside the GELU's or the scores'. By the time of the scores, the MLP's share is freed.
-    scores_bytes = FP32_BYTES * num_scores(job) * _keeps_scores(job) - 2 * wide_bytes - 2 * hidden_bytes
+    # The residual's gradient, beside the GELU's or a tile's. By the time of the tiles, the MLP's share is freed.
+    scores_bytes = _tile_bytes(job) - 2 * wide_bytes - 2 * hidden_bytes
     # With LoRA, the GELU gets a gradient from the matrix and one from its adapter, and they are summed.
     # ZeRO-3's own linear layer lets that happen in place.
     num_wide = 2 if job.tuning.lora_rank and job.plan.zero_stage != 3 else 1
@@ -36,9 +39,10 @@ def our_passes(job: Job) -> Passes:
     return Passes(
         layer_bytes=layer_bytes + len(LORA_TARGETS) * job.value_bytes * job.num_tokens * job.tuning.lora_rank,
         # A frozen matrix does not save its input.
-        frozen_layer_bytes=layer_bytes - (2 + _keeps_scores(job)) * hidden_bytes - wide_bytes,
+        frozen_layer_bytes=layer_bytes - (2 + _is_tiled(job)) * hidden_bytes - wide_bytes,
         checkpoint_bytes=hidden_bytes,
-        other_bytes=dropout_mask_bytes(job) + job.num_tokens * job.block_size * (job.plan.checkpointed_layers > 0),
+        # All layers share the mask that keeps packed documents apart.
+        other_bytes=dropout_mask_bytes(job) + job.value_bytes * job.num_tokens * job.block_size,
         loss=_loss(job),
         layer_scratch_bytes=scratch_bytes + job.value_bytes * job.layout.largest_in_layer,
         num_embedding_gradients=2,
@@ -69,26 +73,26 @@ def norm_statistics_bytes(job: Job) -> int:
     return 4 * FP32_BYTES * job.num_tokens
 
 
-def _keeps_scores(job: Job) -> bool:
+def _is_tiled(job: Job) -> bool:
     """The CPU's fused attention cannot drop out."""
     return job.has_dropout and not job.on_cuda
 
 
+def _tile_bytes(job: Job) -> int:
+    """The weights, the kept ones and their gradient, and the inputs' gradients."""
+    num_weights = job.shape.num_heads * min(TILE_QUERIES, job.block_size) * job.block_size
+    return _is_tiled(job) * FP32_BYTES * (NUM_TILE_BUFFERS * num_weights + 3 * job.num_tokens * job.shape.width)
+
+
 def _attention_bytes(job: Job) -> int:
-    if _keeps_scores(job):
-        # In fp32: queries, keys and values; the probabilities, their mask, and what is left of them.
-        # A single row's values are not copied, so they keep the tensor that also holds the queries and keys.
-        is_uncopied = job.plan.micro_batch_size == 1 and job.value_bytes == FP32_BYTES
-        return FP32_BYTES * ((3 + 2 * is_uncopied) * job.num_tokens * job.shape.width + 3 * num_scores(job))
-    # Each layer makes its own additive copy of the mask that keeps documents apart.
-    mask_bytes = job.value_bytes * job.num_tokens * job.block_size
-    log_sum_bytes = FP32_BYTES * job.num_tokens * job.shape.num_heads
-    return 3 * hidden_state_bytes(job) + mask_bytes + log_sum_bytes
+    """Queries, keys and values. The fused kernels also keep the sum of each query's weights."""
+    return 3 * hidden_state_bytes(job) + (not _is_tiled(job)) * FP32_BYTES * job.num_tokens * job.shape.num_heads
 
 
 def _loss(job: Job) -> Terms:
     is_mixed = job.value_bytes < FP32_BYTES
-    num_logits = min(CHUNK_POSITIONS, job.num_tokens) * job.shape.vocab_size
+    padded_size = VOCABULARY_MULTIPLE * rounded_up(job.shape.vocab_size, VOCABULARY_MULTIPLE)
+    num_logits = min(CHUNK_POSITIONS, job.num_tokens) * padded_size
     head = job.layout.embedding
     return {
         # The last norm's input, the states at the targets, and their gradient.

@@ -1,5 +1,6 @@
 """All that a job's memory depends on."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -31,6 +32,7 @@ class Job:
     has_dropout: bool = True
     tuning: Tuning = field(default_factory=Tuning)
     draws_samples: bool = False
+    pinned_rounding_limit_bytes: float = math.inf
 
     def zero(self, key: str) -> int:
         return int(self.zero_config.get(key, ZERO_DEFAULTS[key]))

@@ -20,7 +20,8 @@ HOST_MARGIN_SHARE = 0.03
 RANK_BYTES = {"cpu": 480 * MIB, "cuda": 1800 * MIB}
 TORCH_LAUNCHER_BYTES = {"cpu": 340 * MIB, "cuda": 700 * MIB}
 DEEPSPEED_LAUNCHER_BYTES = {"cpu": 820 * MIB, "cuda": 1600 * MIB}
-TRACKER_BYTES = {"tensorboard": 100 * MIB, "wandb": 220 * MIB}
+COMPILER_BYTES = 1024 * MIB
+TRACKER_BYTES = {"tensorboard": 64 * MIB, "wandb": 112 * MIB}
 IDLE_CUDA_LIBRARIES_BYTES = 320 * MIB  # a CUDA build loads them even where there is no GPU
 
 
@@ -46,6 +47,7 @@ def host_programs(plan: Plan, hardware: Hardware, config: RunConfig) -> Terms:
     terms = {
         "python_and_libraries": plan.ranks_per_node * RANK_BYTES[plan.device],
         "launcher": launcher_bytes[plan.device],
+        "compiler": config.compile * plan.ranks_per_node * COMPILER_BYTES,
         "trackers": sum(TRACKER_BYTES[name] for name in set(config.track)),
     }
     if plan.device == "cpu" and has_cuda_build_of_torch():

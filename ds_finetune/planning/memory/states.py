@@ -171,7 +171,7 @@ def _sharded_weights(job: Job) -> States:
             {"adam_moments": ADAM_BYTES * share},
         )
         if job.plan.offload == "all":  # pinned whatever the configuration says
-            host = added(host, weights, {"pinned_rounding": job.on_cuda * _rounding_bytes(weights["weights"])})
+            host = added(host, weights, {"pinned_rounding": job.on_cuda * _rounding_bytes(job, weights["weights"])})
         else:
             device |= weights
         # A pinned master goes back to the GPU a whole sub-group at a time, and is cast there.
@@ -246,12 +246,13 @@ def _whole_tensors(job: Job) -> Terms:
 
 def _pinnable(job: Job, name: str, element_bytes: int, buffer_sizes: Iterable[int]) -> Terms:
     sizes_bytes = [element_bytes * size for size in buffer_sizes]
-    return {name: sum(sizes_bytes), "pinned_rounding": sum(map(_rounding_bytes, sizes_bytes)) if job.pins else 0}
+    rounding_bytes = sum(_rounding_bytes(job, size_bytes) for size_bytes in sizes_bytes)
+    return {name: sum(sizes_bytes), "pinned_rounding": job.pins * rounding_bytes}
 
 
-def _rounding_bytes(size_bytes: int) -> int:
-    """torch rounds each pinned buffer up to a power of two."""
-    return (1 << (size_bytes - 1).bit_length()) - size_bytes
+def _rounding_bytes(job: Job, size_bytes: int) -> int:
+    """torch rounds each pinned buffer up to a power of two, unless it is told a limit."""
+    return (1 << (size_bytes - 1).bit_length()) - size_bytes if size_bytes <= job.pinned_rounding_limit_bytes else 0
 
 
 def _gathered(job: Job, num_elements: int) -> Terms:

@@ -1,6 +1,6 @@
 """The baseline: stock Trainer with DeepSpeed, set up as well as its documentation allows. torchrun starts it.
 
-It has SDPA attention, DeepSpeed's CPU Adam, the small "auto" buckets, no cache, text joined into full rows as
+It has SDPA attention, DeepSpeed's CPU Adam, buckets of our size, no cache, text joined into full rows as
 run_clm.py does, and records padded to the longest in their batch. It does not evaluate.
 """
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import datasets
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.contest import Job, StockPlan
 
@@ -32,8 +32,8 @@ def load_rows(job: Job, tokenizer) -> datasets.Dataset:
     return datasets.Dataset.from_dict({"input_ids": [ids[start : start + job.block_size] for start in starts]})
 
 
-def deepspeed_config(plan: StockPlan) -> dict:
-    zero = {"stage": plan.zero_stage, "reduce_bucket_size": "auto"}
+def deepspeed_config(plan: StockPlan, width: int) -> dict:
+    zero = {"stage": plan.zero_stage, "reduce_bucket_size": 8 * width**2}
     if plan.zero_stage == 3:
         zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
     automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -43,7 +43,9 @@ def deepspeed_config(plan: StockPlan) -> dict:
         config["optimizer"] = {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")}
     if plan.offload == "all":
         zero["offload_param"] = {"device": "cpu", "pin_memory": True}
-    return config | {"zero_optimization": zero, "fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}
+    # A low first scale, since a skipped update would count as trained.
+    fp16 = {"enabled": "auto", "initial_scale_power": 8}
+    return config | {"zero_optimization": zero, "fp16": fp16, "bf16": {"enabled": "auto"}}
 
 
 class Recording(TrainerCallback):
@@ -71,7 +73,7 @@ def train(job: Job, plan: StockPlan, folder: Path, num_steps: int, *, saves: boo
         torch.cuda.set_per_process_memory_fraction(job.tensor_cap_bytes / torch.cuda.mem_get_info()[1])
     arguments = TrainingArguments(
         output_dir=str(folder),
-        deepspeed=deepspeed_config(plan),
+        deepspeed=deepspeed_config(plan, AutoConfig.from_pretrained(job.model).n_embd),
         per_device_train_batch_size=plan.micro_batch_size,
         gradient_accumulation_steps=job.stock_batch_size // plan.micro_batch_size,
         gradient_checkpointing=plan.recomputes,
@@ -98,6 +100,7 @@ def train(job: Job, plan: StockPlan, folder: Path, num_steps: int, *, saves: boo
     class Counting(Trainer):
         def training_step(self, model, inputs, *more, **named):
             assert self.deepspeed.zero_optimization_stage() == plan.zero_stage
+            assert not self.deepspeed.skipped_steps
             recording.num_targets += (inputs["labels"][:, 1:] != -100).sum()
             return super().training_step(model, inputs, *more, **named)
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,8 +17,15 @@ from ds_finetune.runs.files import read_lines
 from ds_finetune.units import GIB
 
 SAMPLE_SECONDS = 0.05
-# From the fastest to the leanest.
-STOCK_SHARDINGS = ((2, "none"), (2, "optimizer"), (3, "optimizer"), (3, "all"))
+STOCK_SHARDINGS = (
+    (1, "none"),
+    (2, "none"),
+    (3, "none"),
+    (1, "optimizer"),
+    (2, "optimizer"),
+    (3, "optimizer"),
+    (3, "all"),
+)
 
 
 class Job(BaseModel):
@@ -71,7 +78,7 @@ def stock_command(job: Job, plan: StockPlan, folder: Path, num_steps: int, *, sa
 
 def measure(command: list[str], folder: Path, caches: Path, builds: Path) -> dict[str, float]:
     """The first update of the command is left out of the speed, and the time between updates counts."""
-    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ} | {
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_DEVICE_ORDER": "PCI_BUS_ID", **os.environ} | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # for ninja
         "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
         "XDG_CACHE_HOME": str(caches),
@@ -106,21 +113,18 @@ def measure(command: list[str], folder: Path, caches: Path, builds: Path) -> dic
 
 
 def best_stock_plan(batch_size: int, speed_of: Callable[[StockPlan], float]) -> StockPlan:
-    """With and without checkpointing: the least offload that fits, and its largest micro-batch. The faster wins."""
-
-    def that_fit(recomputes: bool) -> Iterator[tuple[float, StockPlan]]:
-        for stage, offload in STOCK_SHARDINGS:
-            found = None
-            for size in (size for size in range(1, batch_size + 1) if batch_size % size == 0):
-                plan = StockPlan(zero_stage=stage, offload=offload, micro_batch_size=size, recomputes=recomputes)
-                try:
-                    found = speed_of(plan), plan
-                except RanOutOfMemory:
-                    break
-            if found:
-                yield found
-
-    candidates = [found for recomputes in (False, True) if (found := next(that_fit(recomputes), None))]
-    if not candidates:
+    """The fastest of each stage and offload, with and without checkpointing, at each micro-batch that fits."""
+    speeds: list[tuple[float, StockPlan]] = []
+    for stage, offload in STOCK_SHARDINGS:
+        sizes = [size for size in range(1, batch_size + 1) if batch_size % size == 0]
+        for recomputes in (False, True):  # which pays only with a larger micro-batch
+            with suppress(RanOutOfMemory):
+                while sizes:
+                    plan = StockPlan(
+                        zero_stage=stage, offload=offload, micro_batch_size=sizes[0], recomputes=recomputes
+                    )
+                    speeds.append((speed_of(plan), plan))
+                    del sizes[0]
+    if not speeds:
         raise RanOutOfMemory("No plan of the baseline fits.")
-    return max(candidates, key=lambda found: found[0])[1]
+    return max(speeds, key=lambda found: found[0])[1]

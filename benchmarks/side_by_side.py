@@ -166,6 +166,8 @@ def main() -> int:
             if options.only in name:
                 results[name] = attempt(case)
                 options.output.write_text(json.dumps(report, indent=2) + "\n")
+    if not results:
+        parser.error(f"no case has {options.only!r} in its name")
     print(json.dumps(report, indent=2))
     return not all(result["passed"] for result in results.values())
 

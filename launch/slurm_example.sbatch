@@ -6,8 +6,8 @@
 #SBATCH --gres=gpu:4
 #SBATCH --cpus-per-task=16
 #SBATCH --mem=11506M
-#SBATCH --time=0:11:00
-#SBATCH --signal=B:USR1@76
+#SBATCH --time=0:13:00
+#SBATCH --signal=B:USR1@78
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --partition=gpu
@@ -22,7 +22,8 @@ run=/shared/project/runs/talks
 flags=(
   --model gpt2
   --train-file talks.txt
-  --global-batch-size 32
+  --global-batch-size 512
+  --epochs 50.0
   --gpus 4
   --output-dir "$run"
 )
@@ -32,12 +33,17 @@ checkpoints() { (cd "$run/checkpoints" && echo step-*) 2>/dev/null; }
 at_the_start=$(checkpoints)
 
 # USR1 is the warning before the time limit. TERM is the limit itself, a pre-emption or scancel.
-save_and_stop() { "$python" -P -m ds_finetune stop --no-wait -- "$run" >/dev/null; }
+save_and_stop() {
+  while kill -0 "${step:-}" 2>/dev/null; do  # the run may be yet to begin
+    [[ $(state 2>/dev/null) == running ]] && "$python" -P -m ds_finetune stop --no-wait -- "$run" >/dev/null && return
+    sleep 1
+  done
+}
 trap 'is_warned=yes; save_and_stop' USR1
 trap save_and_stop TERM
 
 # One torchrun a node. On a signal it would kill its ranks in their save, and it reads $$ as $.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL \
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL --kill-on-bad-exit=1 \
   bash -c 'trap "" TERM USR1; PET_NODE_RANK=$SLURM_NODEID exec "$@"' launcher \
   "$python" -m torch.distributed.run --signals-to-handle=SIGQUIT \
   --nnodes="$SLURM_NNODES" --nproc-per-node=4 \

@@ -192,4 +192,4 @@ def test_the_baseline_gets_its_fastest_plan_that_fits():
         return plan.micro_batch_size * (0.75 if plan.recomputes else 1)
 
     plan = contest.best_stock_plan(8, speed_of)
-    assert (plan.zero_stage, plan.offload, plan.micro_batch_size, plan.recomputes) == (2, "optimizer", 4, True)
+    assert (plan.zero_stage, plan.offload, plan.micro_batch_size, plan.recomputes) == (1, "optimizer", 4, True)

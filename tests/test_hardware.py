@@ -5,7 +5,7 @@ from ds_finetune import InputError, RunConfig
 from ds_finetune.errors import Faults
 from ds_finetune.launching.diagnosis import check_card
 from ds_finetune.planning import gpus, hardware, host
-from ds_finetune.planning.cards import card_like, card_named
+from ds_finetune.planning.cards import card_like, card_named, known_card
 from ds_finetune.planning.gpus import Gpu, detect_gpus, visible_gpus
 from ds_finetune.units import GIB
 
@@ -124,3 +124,9 @@ def test_the_doctor_on_this_machine(cli, monkeypatch):
     outcome = cli("doctor")
     assert outcome.code == 1
     assert "PROBLEM: Even distilgpt2" in outcome.out
+
+
+def test_a_card_is_known_by_the_drivers_name():
+    names = ("NVIDIA TITAN RTX", "NVIDIA GeForce RTX 2080 Ti", "Quadro RTX 5000")
+    found = [known_card(name, (7, 5)) for name in names]
+    assert [card and card.name for card in found] == ["Titan RTX", "RTX 2080 Ti", None]

@@ -50,6 +50,13 @@ class TestTheScript:
         assert parse_minutes(short["time"]) < parse_minutes(long["time"])
         assert not Path("runs").exists()
 
+    def test_further_options_are_passed_on_and_an_unchosen_card_is_pointed_out(self, slurm):
+        outcome = slurm("--gpu", "t4", "--sbatch=--mem-per-cpu=4G", "--sbatch=--comment=a b")
+        options = sbatch_options(outcome.out)
+        assert (options.get("mem"), options["mem-per-cpu"], options["comment"]) == (None, "4G", '"a b"')
+        assert "takes any card" in outcome.err
+        assert "warning" not in slurm("--gpu", "t4", "--sbatch=--gres=gpu:t4:1").err
+
     def test_a_long_run_is_cut_into_jobs(self, slurm):
         outcome = slurm("--max-steps", 10**9)
         assert sbatch_options(outcome.out)["time"] == "24:00:00"
@@ -69,6 +76,7 @@ class TestTheScript:
     def test_bad_requests_are_refused_together(self, slurm):
         flags = ["--overwrite-output-dir", "--partition", "a b", "--time", "soon", "--sbatch", "qos\n", "--epochs", 0]
         assert slurm(*flags).is_refusal("--overwrite-output-dir", "--partition", "--time", "--sbatch", "--epochs")
+        assert slurm("--sbatch=-N2", "--sbatch=--time=5").is_refusal("our own --nodes", "our own --time")
         assert slurm("--time", 1).is_refusal("before it had trained")
         assert slurm("--submit").is_refusal("no sbatch")
         assert slurm("--gpu", "t4", "--host-memory", "100MiB").code == 3

@@ -72,8 +72,11 @@ def test_a_run_is_running_stalled_or_dead_by_its_lock_and_heartbeat(cli):
         assert state() == "stalled"
         run.update(activity="Loading the model")
         assert state() == "running"
-    run.update(start=run.read().start.model_copy(update={"host": "a node whose lock cannot be seen"}))
+    run.update(start=run.read().start.model_copy(update={"host": "a node whose lock cannot be seen", "slurm_job": "7"}))
     assert state() == "running"
+    os.utime(run.heartbeat_file, (0, time.time() - 86_400))
+    assert state() == "stopped"
+    assert "squeue -j 7" in cli("status", run.path).out
     run.fail("The disk is full.")
     assert "failed: The disk is full." in cli("status", run.path).out
 

@@ -6,7 +6,7 @@ import math
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ds_finetune.config import DEFAULT_RUNS_FOLDER, RunConfig
 from ds_finetune.errors import Faults, InputError
 from ds_finetune.launching.checked import CheckedRun, Invocation
 from ds_finetune.launching.preflight import checked_run, folder_label, start_from
-from ds_finetune.launching.slurm_request import Resources, parse_minutes, partition_minutes, submit
+from ds_finetune.launching.slurm_request import STARTUP_SECONDS, Resources, parse_minutes, partition_minutes, submit
 from ds_finetune.launching.slurm_script import JobScript
 from ds_finetune.runs.claim import dated_name
 from ds_finetune.runs.console import make_console, print_labelled, print_warnings, printable
@@ -23,7 +23,9 @@ from ds_finetune.units import MIB, counted, format_gib
 
 # The job plans for the cards and the memory that it gets.
 NOT_PASSED_ON = {"gpu", "host_memory", "nodes", "gpus", "output_dir"}
-NO_GPU = "No GPU is named or can be seen here, so the job asks for none. Name the cluster's card with --gpu."
+CHOOSES_CARDS = re.compile(r"--(gres|gpus|constraint|nodelist)|-[CGw]")
+# The script depends on these, so they are given through our own flags.
+RESERVED = {"time": r"--time\b(?!-)|-t", "nodes": r"--(nodes|ntasks)|-[Nn]", "partition": r"--partition|-p"}
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -36,7 +38,7 @@ def run(arguments: Sequence[str]) -> None:
         with console.status("Fetching the weights"):
             start_from(checked.record, checked.survey, None)
     print_labelled(console, [("Job", _describe(script.resources)), ("Folder", str(script.run_folder))])
-    print_warnings(console, [NO_GPU] * (script.plan.device == "cpu"))
+    print_warnings(console, _warnings(script, options))
 
     job_id = submit(str(script)) if options.submit else None
     if options.json:
@@ -75,8 +77,8 @@ def _check_options(config: RunConfig, options: argparse.Namespace, faults: Fault
     for option in options.sbatch:
         if not option.startswith("-") or not option.isprintable():
             faults.add(f"--sbatch is {option!r}, but should be one option of sbatch.\nWrite it as --sbatch=--qos=long.")
-        elif match := re.match(r"--(time|nodes)[= ]", option):
-            faults.add(f"--sbatch sets --{match[1]}, on which the script depends.\nGive --{match[1]} itself.")
+        for name in (name for name, pattern in RESERVED.items() if re.match(pattern, option)):
+            faults.add(f"--sbatch={option} changes what the script depends on.\nGive our own --{name} instead.")
 
 
 def _script(checked: CheckedRun, config: RunConfig, options: argparse.Namespace) -> JobScript:
@@ -102,6 +104,19 @@ def _script(checked: CheckedRun, config: RunConfig, options: argparse.Namespace)
         sbatch_options=named + options.sbatch,
         setup_lines=options.setup,
     )
+
+
+def _warnings(script: JobScript, options: argparse.Namespace) -> Iterator[str]:
+    plan, resources = script.plan, script.resources
+    if plan.device == "cpu":
+        yield "No GPU is named or can be seen here, so the job asks for none. Name the cluster's card with --gpu."
+    elif not options.partition and not any(map(CHOOSES_CARDS.match, options.sbatch)):
+        yield (
+            f"The requests suit the {plan.device_name}, but the job takes any card. If the cluster has smaller ones, "
+            f"add --partition, or --sbatch=--gres=gpu:TYPE:{plan.ranks_per_node} with its name for this one."
+        )
+    if resources.minutes < resources.least_minutes + STARTUP_SECONDS / 60:
+        yield f"A job of {counted(resources.minutes, 'minute')} may spend most of it starting and saving."
 
 
 def _describe(resources: Resources) -> str:

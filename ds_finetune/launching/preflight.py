@@ -1,5 +1,6 @@
 """All that can fail before the model loads. It ends with a locked run folder that the ranks can work from."""
 
+import os
 import shutil
 import socket
 import time
@@ -103,6 +104,7 @@ def start_from(record: RunRecord, survey: Survey, deadline_unix_seconds: float |
         deadline_unix_seconds=deadline_unix_seconds,
         unix_seconds=time.time(),
         host=socket.gethostname(),
+        slurm_job=os.environ.get("SLURM_JOB_ID"),
     )
 
 

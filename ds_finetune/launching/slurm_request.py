@@ -8,6 +8,7 @@ from typing import Self
 
 from ds_finetune.errors import InputError
 from ds_finetune.launching.leading import BRIEF_PATIENCE_SECONDS
+from ds_finetune.launching.tracking import TRACKER_PATIENCE_SECONDS
 from ds_finetune.planning.timing import TIME_RANGE
 from ds_finetune.runs.record import RunRecord
 from ds_finetune.units import GIB, MIB
@@ -42,6 +43,7 @@ class Resources:
         warning_seconds = update_seconds + evaluation_seconds + save_seconds + EXIT_SECONDS
         if settings.remote:
             warning_seconds += save_seconds + BRIEF_PATIENCE_SECONDS
+        warning_seconds += len(settings.track) * TRACKER_PATIENCE_SECONDS
 
         num_steps = schedule.num_steps - first_step
         num_evaluations = 2 + num_steps // schedule.eval_every

@@ -12,7 +12,7 @@ from ds_finetune.runs.verdict import shell_word
 _SRUN = 'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL'
 _ONE_NODE = f'{_SRUN} "$python" -P -m ds_finetune train "${{flags[@]}}" &'
 _SEVERAL_NODES = r"""# One torchrun a node. On a signal it would kill its ranks in their save, and it reads $$ as $.
-{srun} \
+{srun} --kill-on-bad-exit=1 \
   bash -c 'trap "" TERM USR1; PET_NODE_RANK=$SLURM_NODEID exec "$@"' launcher \
   "$python" -m torch.distributed.run --signals-to-handle=SIGQUIT \
   --nnodes="$SLURM_NNODES" --nproc-per-node={num_ranks} \
@@ -24,7 +24,12 @@ checkpoints() { (cd "$run/checkpoints" && echo step-*) 2>/dev/null; }
 at_the_start=$(checkpoints)
 
 # USR1 is the warning before the time limit. TERM is the limit itself, a pre-emption or scancel.
-save_and_stop() { "$python" -P -m ds_finetune stop --no-wait -- "$run" >/dev/null; }
+save_and_stop() {
+  while kill -0 "${step:-}" 2>/dev/null; do  # the run may be yet to begin
+    [[ $(state 2>/dev/null) == running ]] && "$python" -P -m ds_finetune stop --no-wait -- "$run" >/dev/null && return
+    sleep 1
+  done
+}
 trap 'is_warned=yes; save_and_stop' USR1
 trap save_and_stop TERM
 """
@@ -87,6 +92,7 @@ class JobScript:
         """Of two for the same thing, Slurm takes the later."""
         plan, resources = self.plan, self.resources
         hours, minutes = divmod(resources.minutes, 60)
+        given = [re.sub(r"""^(--[\w-]+)=([^"']*[ #][^"']*)$""", r'\1="\2"', each) for each in self.sbatch_options]
         name = re.sub(r"[^A-Za-z0-9_.-]+", "_", self.run_folder.name)
         return [
             f"--job-name={name}",
@@ -94,10 +100,10 @@ class JobScript:
             "--ntasks-per-node=1",
             *[f"--gres=gpu:{plan.ranks_per_node}"] * (plan.device == "cuda"),
             f"--cpus-per-task={CORES_PER_DESCRIBED_GPU * plan.ranks_per_node}",
-            f"--mem={resources.memory_mib}M",
+            *[f"--mem={resources.memory_mib}M"] * (not any(each.startswith("--mem-per") for each in given)),
             f"--time={hours}:{minutes:02}:00",
             f"--signal=B:USR1@{resources.warning_seconds}",
             "--requeue",
             "--open-mode=append",
-            *self.sbatch_options,
+            *given,
         ]

@@ -12,7 +12,7 @@ from ds_finetune.errors import Faults
 from ds_finetune.runs.folder import RunFolder
 from ds_finetune.stopping import deaf_to_stop_signals
 
-PATIENCE_SECONDS = 60  # for a tracker to send what it has left
+TRACKER_PATIENCE_SECONDS = 60  # for a tracker to send what it has left
 
 
 def check_trackers(config: RunConfig, faults: Faults) -> None:
@@ -51,7 +51,7 @@ def tracking(name: str, folder: RunFolder) -> Iterator[None]:
         assert process.stdin
         process.stdin.close()
         try:
-            watcher.join(PATIENCE_SECONDS)
+            watcher.join(TRACKER_PATIENCE_SECONDS)
         finally:
             is_given_up.set()
             process.kill()

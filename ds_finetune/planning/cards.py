@@ -46,6 +46,7 @@ CARDS = {
     "l4": Card("L4", 22.0, (8, 9), 121, 30.3, 300, 4),
     "l40s": Card("L40S", 44.3, (8, 9), 362, 91.6, 864, 4),
     "h100": Card("H100", 79.1, (9, 0), 989, 67, 3350, 5, has_nvlink=True),
+    "h200": Card("H200", 139.0, (9, 0), 989, 67, 4800, 5, has_nvlink=True),
 }
 GENERIC_CARD = Card("CUDA card", 0, None, 54, 13.4, 616, 3)  # as fast as a 2080 Ti
 
@@ -65,7 +66,7 @@ def card_named(name: str) -> Card:
 
 def known_card(reported_name: str, compute_capability: tuple[int, int]) -> Card | None:
     """The card that the driver's name stands for."""
-    words = re.findall(r"[a-z0-9]+", reported_name.lower().replace(" ti", "ti"))
+    words = re.findall(r"[a-z0-9]+", re.sub(r" ti\b", "ti", reported_name.lower()))
     named = (card for key, card in CARDS.items() if key.partition("-")[0] in words)
     return next((card for card in named if card.compute_capability == compute_capability), None)
 

@@ -1,5 +1,6 @@
 """One run at a time in a folder. The kernel holds the locks, so a run that dies does not keep them."""
 
+import fcntl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,12 +55,10 @@ def _in_use(folder: Path) -> InputError:
 
 
 def _is_held(path: Path) -> bool:
-    if not path.exists():
-        return False
+    """Asked in a way that works in a folder that we may only read."""
     try:
-        with FileLock(path, blocking=False):
-            return False
-    except Timeout:
-        return True
-    except OSError:  # a folder that we may only read
-        return False
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

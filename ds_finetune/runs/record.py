@@ -54,6 +54,7 @@ class Start(BaseModel):
     deadline_unix_seconds: float | None = None
     unix_seconds: float | None = None
     host: str | None = None  # the first rank's
+    slurm_job: str | None = None
 
 
 class RunRecord(BaseModel):

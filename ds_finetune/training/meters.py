@@ -1,6 +1,12 @@
 """How hard the machine works in an update, and how much it holds."""
 
+import re
+import statistics
+import threading
 import time
+import weakref
+from collections.abc import Callable
+from functools import partial
 
 import pynvml
 import torch
@@ -14,13 +20,38 @@ from ds_finetune.training.peaks import fullest_node_bytes, launchers_bytes, own_
 from ds_finetune.training.ranks import Ranks
 from ds_finetune.weights.tensor_files import DTYPES
 
-MATRIX_SIZES = {"cpu": 512, "cuda": 4096}
+MATRIX_SIZES = {"cpu": 512, "cuda": 2048}
+SLOWER_VARIANTS = re.compile(r"MIG|Laptop|H100 (PCIe|NVL)")
+GPU_SAMPLE_SECONDS = 0.2
+
+
+class Sampled:
+    """NVML tells only of the last moment, which after an offloaded update is the one in which the GPU rests."""
+
+    def __init__(self, read: Callable[[], float], interval_seconds: float) -> None:
+        self._read = read
+        self._values: list[float] = []
+        threading.Thread(target=self._sample, args=(weakref.ref(self), interval_seconds), daemon=True).start()
+
+    def mean(self) -> float:
+        """Since the last call."""
+        values, self._values = self._values, []
+        return statistics.fmean(values or [self._read()])
+
+    @staticmethod
+    def _sample(reference: "weakref.ref[Sampled]", interval_seconds: float) -> None:
+        while owner := reference():
+            owner._values.append(owner._read())
+            del owner  # so that the thread ends with it
+            time.sleep(interval_seconds)
 
 
 class Meters:
     def __init__(self, record: RunRecord, ranks: Ranks) -> None:
         self._record = record
         self._ranks = ranks
+        on_cuda = ranks.device.type == "cuda"
+        self._gpu_busy = Sampled(partial(_gpu_busy_share, ranks.device), GPU_SAMPLE_SECONDS) if on_cuda else None
         self._launchers_bytes = launchers_bytes()
         self._peak_flops_per_second = _peak_flops_per_second(ranks.device, record.plan.precision)
 
@@ -29,7 +60,7 @@ class Meters:
         on_cuda, model = self._ranks.device.type == "cuda", self._record.model
         own = [
             self._peak_flops_per_second,
-            _gpu_busy_share(self._ranks.device) if on_cuda else 0,
+            self._gpu_busy.mean() if self._gpu_busy else 0,
             torch.cuda.max_memory_allocated() if on_cuda else 0,
             own_peak_bytes() + self._launchers_bytes,
             self._ranks.node,
@@ -60,7 +91,8 @@ def _peak_flops_per_second(device: torch.device, precision: str) -> float:
     """The datasheet's, where we have it. A CPU is measured in fp32, the best that most can do."""
     if device.type == "cpu":
         return measure_flops_per_second(device, torch.float32, MATRIX_SIZES["cpu"])
-    if card := known_card(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)):
+    name = torch.cuda.get_device_name(device)
+    if not SLOWER_VARIANTS.search(name) and (card := known_card(name, torch.cuda.get_device_capability(device))):
         return 1e12 * (card.tflops_fp32 if precision == "fp32" else card.tflops_16_bit)
     return measure_flops_per_second(device, DTYPES[precision], MATRIX_SIZES["cuda"])
 

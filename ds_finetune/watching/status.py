@@ -34,6 +34,7 @@ class Status(BaseModel):
     activity: str | None
     reason: str | None  # of a stop or a failure
     silent_seconds: float | None  # since the last sign of life
+    slurm_job: str | None
     step: int
     num_steps: int
     seconds_left: float | None
@@ -78,6 +79,7 @@ def status_of(history: History) -> Status:
         activity=record.activity if state in ("running", "stalled") else None,
         reason=reason,
         silent_seconds=silent_seconds,
+        slurm_job=record.start.slurm_job,
         step=history.step,
         num_steps=record.schedule.num_steps,
         seconds_left=pace and pace.seconds_left,
@@ -107,15 +109,16 @@ def _state(history: History) -> tuple[State, str | None, float | None]:
     folder, record = history.folder, history.record
     if record.state != "running":
         return record.state, record.error if record.state == "failed" else record.stop_reason, None
-    # Another machine's lock cannot be seen on every file system.
-    if not is_in_use(folder.path) and record.start.host in (None, socket.gethostname()):
-        if (now := folder.read()).state != "running":  # it has ended since we read it
-            return now.state, now.error or now.stop_reason, None
-        return "stopped", KILLED, None
     last_sign = record.start.unix_seconds or 0.0
     with suppress(OSError):
         last_sign = folder.heartbeat_file.stat().st_mtime
     silent_seconds, limit_seconds = max(0, time.time() - last_sign), 60 * record.settings.stall_minutes
+    # Another machine's lock cannot be seen on every file system. But a live run there would have given up by now.
+    is_lock_telling = record.start.host in (None, socket.gethostname()) or silent_seconds > 2 * limit_seconds
+    if is_lock_telling and not is_in_use(folder.path):
+        if (now := folder.read()).state != "running":  # it has ended since we read it
+            return now.state, now.error or now.stop_reason, None
+        return "stopped", KILLED, None
     if history.step > record.start.step and not record.activity:  # loading and mirroring have no pace to go by
         slowest_seconds = max(line["seconds"] for line in history.updates[-NUM_AVERAGED_UPDATES:])
         limit_seconds = min(limit_seconds, max(LEAST_STALL_SECONDS, STALL_UPDATES * slowest_seconds))

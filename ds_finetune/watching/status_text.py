@@ -42,6 +42,11 @@ def status_rows(history: History, status: Status) -> Iterator[tuple[str, str]]:
 
 
 def _describe_state(status: Status, folder: str) -> str:
+    if status.state == "stopped" and (job := status.slurm_job):
+        return (
+            f"stopped on {status.reason}, in Slurm job {job}\n"
+            f"If `squeue -j {job}` lists it, it goes on unless you `scancel` it. If not, submit it again."
+        )
     if status.state == "stopped":
         return f"stopped on {status.reason}\nTo go on: ds-finetune resume {folder}"
     if status.state == "failed":

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -59,7 +60,8 @@ class WeightsAndBiases:
         import wandb
 
         learning = record.settings.model_dump(include=set(LearningSettings.model_fields))
-        self._run = wandb.init(
+        begin = partial(
+            wandb.init,
             id=record.run_id,
             resume="allow",
             name=folder.path.resolve().name,
@@ -67,8 +69,15 @@ class WeightsAndBiases:
             dir=folder.path,
             config=learning | record.plan.model_dump() | {"model": Path(record.model.name).name},
             allow_val_change=True,
-            settings=wandb.Settings(console="off", disable_git=True, x_disable_meta=True),
+            settings=wandb.Settings(console="off", disable_git=True, x_disable_meta=True, init_timeout=30),
         )
+        try:
+            self._run = begin()
+        except wandb.errors.Error as error:  # as on a compute node, or without a login
+            wandb.teardown()
+            self._run = begin(mode="offline")
+            cause = str(error).strip().partition("\n")[0]
+            folder.note("warning", record.start.step, f"W&B records offline, for `wandb sync` to send later: {cause}")
         # Offline there is no server to say how far the run has come.
         self._next_step_file = folder.path / "wandb" / f"next-step-{record.run_id}"
         self._first_step = self._run.starting_step if self._run.resumed else 0

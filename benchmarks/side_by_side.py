@@ -29,7 +29,7 @@ from ds_finetune.planning.request import usable_precisions
 from ds_finetune.runs.record import installed_versions
 from ds_finetune.units import GIB
 
-NUM_ROUNDS, NUM_STEPS = 3, 8
+NUM_ROUNDS, NUM_STEPS = 5, 8
 Case = Callable[[], dict]
 
 
@@ -139,7 +139,7 @@ def matrix_gflops(device: str, precision: str) -> int:
     code = (
         "import torch; from ds_finetune.training.meters import measure_flops_per_second as measure; "
         "from ds_finetune.weights.tensor_files import DTYPES; "
-        f"print(measure(torch.device('{device}'), DTYPES['{precision}'], {8192 if device == 'cuda' else 2048}, 10))"
+        f"print(measure(torch.device('{device}'), DTYPES['{precision}'], {8192 if device == 'cuda' else 2048}, 5))"
     )
     return round(float(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).split()[-1]) / 1e9)
 

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,15 +22,17 @@ POLL_SECONDS = 0.1
 
 
 class Launcher:
-    def __init__(self, process: psutil.Popen) -> None:
+    def __init__(self, process: psutil.Popen, num_ranks: int) -> None:
         self._process = process
+        self._num_ranks = num_ranks
         self._ranks: list[psutil.Process] = []
 
     def is_working(self) -> bool:
         """Waits a moment. Ranks that outlive the launcher count, since they go on to save."""
-        with suppress(psutil.Error):
-            self._ranks = self._process.children() or self._ranks
-        psutil.wait_procs([self._process] if self._process.poll() is None else self._ranks, POLL_SECONDS)
+        if sum(map(is_alive, self._ranks)) < self._num_ranks:  # listing reads all of /proc, on the ranks' cores
+            with suppress(psutil.Error):
+                self._ranks = self._process.children() or self._ranks
+        time.sleep(POLL_SECONDS)
         return self._process.poll() is None or any(map(is_alive, self._ranks))
 
     def kill(self) -> None:
@@ -70,7 +73,7 @@ def started_ranks(module: str, folder: Path, num_ranks: int, log_file: Path) -> 
             stderr=log,
             start_new_session=True,
         )
-    launcher = Launcher(process)
+    launcher = Launcher(process, num_ranks)
     try:
         yield launcher
     finally:

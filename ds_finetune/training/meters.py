@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import pynvml
 import torch
@@ -77,12 +77,14 @@ class Meters:
         }
 
 
-def measure_flops_per_second(device: torch.device, dtype: torch.dtype, size: int, num_tries: int = 3) -> float:
-    """Of the fastest of a few products of square matrices."""
-    matrix, seconds = torch.full((size, size), 1 / size, dtype=dtype, device=device), []
-    for _ in range(num_tries):
+@cache
+def measure_flops_per_second(device: torch.device, dtype: torch.dtype, size: int, total_seconds: float = 0.5) -> float:
+    """Of the fastest product of square matrices in that time. The first ones find threads asleep and pages unmapped."""
+    matrix, product = torch.full((2, size, size), 1 / size, dtype=dtype, device=device)
+    seconds: list[float] = []
+    while len(seconds) < 3 or sum(seconds) < total_seconds:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # reading a value waits for the GPU
+        torch.mm(matrix, matrix, out=product)[0, 0].item()  # reading a value waits for the GPU
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

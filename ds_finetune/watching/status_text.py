@@ -27,7 +27,9 @@ def status_rows(history: History, status: Status) -> Iterator[tuple[str, str]]:
     if status.loss is not None:
         earlier = f", after {status.earlier_loss:.4f}" if status.earlier_loss is not None else ""
         skipped = f"; {counted(status.num_skipped, 'update')} skipped" * bool(status.num_skipped)
-        yield "Loss", f"{status.loss:.4f}{earlier}, at a rate of {status.learning_rate:.2g}{skipped}"
+        # `adjust` sets the peak, so without it the advice to slow down can look like a higher rate.
+        rate = f"{status.learning_rate:.2g} (peak {history.record.schedule.peak_learning_rate:.2g})"
+        yield "Loss", f"{status.loss:.4f}{earlier}, at a rate of {rate}{skipped}"
     if status.eval_loss is not None:
         yield "Held out", _describe_held_out(history, status)
     yield "Saved", _describe_checkpoints(status)

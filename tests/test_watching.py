@@ -96,7 +96,7 @@ def test_progress_checkpoint_mirror_and_sample(cli):
 
 def test_the_advice_is_a_command_that_works_and_is_not_repeated_at_once(cli):
     run = make_run("my run", (3.0, 2.5, 2.499, 2.501), state="stopped")
-    assert "has flattened" in cli("status", run.path).out
+    assert all(words in cli("status", run.path).out for words in ("has flattened", "(peak 6e-05)"))
     assert cli("status", run.path, "--json").json["advice"][0] == "ds-finetune adjust 'my run' --learning-rate 2e-05"
     assert cli("adjust", "my run", "--learning-rate", "2e-05").code == 0
     assert "ds-finetune adjust" not in cli("status", run.path).out

@@ -17,7 +17,7 @@ UNPINNED_SHARE = 0.5
 NVLINK_BYTES_PER_SECOND = 100e9
 NETWORK_BYTES_PER_SECOND = 3e9  # 25 Gbit/s
 LOOPBACK_BYTES_PER_SECOND = 1e9
-CORE_FLOPS = 45e9
+CORE_FLOPS = 48e9  # fitted to benchmarks.side_by_side
 CPU_16_BIT_SHARE = 0.03
 CORE_BYTES_PER_SECOND, HOST_BYTES_PER_SECOND = 8e9, 40e9
 # Python's time to issue a layer's kernels in one pass. ZeRO-3 adds hooks around each of its modules.

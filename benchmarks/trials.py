@@ -18,6 +18,8 @@ from ds_finetune.runs.measurement import Trial, TrialResult
 
 def check(shape: str, num_ranks: int = 1, **settings) -> dict:
     """With more than one rank, this machine plays the first of a fake group, each rank on a node of its own."""
+    if shape == "tiny":  # at the usual rate, it learns less in three updates than dropout hides
+        settings |= {"learning_rate": 1e-2}
     config, faults = RunConfig(gpus=1, **settings), Faults()
     hardware = find_hardware(config, faults, to_run=True)
     faults.raise_if_any()

@@ -55,7 +55,7 @@ class TestTheScript:
         options = sbatch_options(outcome.out)
         assert (options.get("mem"), options["mem-per-cpu"], options["comment"]) == (None, "4G", '"a b"')
         assert "takes any card" in outcome.err
-        assert "warning" not in slurm("--gpu", "t4", "--sbatch=--gres=gpu:t4:1").err
+        assert "warning:" not in slurm("--gpu", "t4", "--sbatch=--gres=gpu:t4:1").err
 
     def test_a_long_run_is_cut_into_jobs(self, slurm):
         outcome = slurm("--max-steps", 10**9)

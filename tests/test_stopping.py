@@ -188,8 +188,8 @@ def test_under_an_outside_launcher_a_killed_rank_is_explained_once(data_flags):
 
 @pytest.mark.parametrize("door", ["ds-finetune", "torchrun"])
 def test_a_real_allocation_failure_leads_to_a_leaner_plan(door, story):
-    # The attention scores of 8 such rows take 3 GiB.
-    model = write_random_model(Path("long"), "tiny", n_positions=1024, n_head=14, n_layer=2)
+    # The MLP's activations of 8 such rows take 2.5 GiB.
+    model = write_random_model(Path("long"), "tiny", n_positions=1024, n_inner=16384, n_layer=2)
     Path("long.txt").write_text(story.read_text() * 5)
     flags = ["--model", model, "--train-file", "long.txt", "--max-steps", 1, "--micro-batch-size", 8]
     flags += ["--activation-checkpointing", "none", "--validation-fraction", 0, "--global-batch-size", 8]

@@ -72,14 +72,13 @@ def known_card(reported_name: str, compute_capability: tuple[int, int]) -> Card 
 
 
 def card_like(reported_name: str, compute_capability: tuple[int, int]) -> Card:
-    """For its speed: the known card, or else the slowest of its generation."""
+    """For its speed: the known card, or else the slowest of its generation or of the last one before it."""
     if card := known_card(reported_name, compute_capability):
         return card
-    same_generation = [card for card in CARDS.values() if card.compute_capability == compute_capability]
-    older = [
-        card for card in CARDS.values() if card.compute_capability and card.compute_capability < compute_capability
-    ]
-    return min(same_generation or older[-1:] or CARDS.values(), key=lambda card: card.tflops_16_bit)
+    generations = [card.compute_capability for card in CARDS.values() if card.compute_capability]
+    nearest = max((each for each in generations if each <= compute_capability), default=min(generations))
+    alike = [card for card in CARDS.values() if card.compute_capability == nearest]
+    return min(alike, key=lambda card: card.tflops_16_bit)
 
 
 def _kind_and_size(name: str) -> tuple[str, int | None]:

@@ -168,6 +168,7 @@ class Engine:
             # Recomputation stops at its last saved tensor, which leaves modules on ZeRO-3's stack for good.
             del FWD_MODULE_STACK[1:]
             total += loss.detach()
+            del loss  # its graph holds the attention mask
             if index < len(micro_batches) - 1:
                 self._deepspeed.step()  # only counts the micro-step
         grad_norm = self._apply_plain_gradients() if self._is_plain else self._apply_gradients(loss_scale)

@@ -181,6 +181,7 @@ def _sharded_weights(job: Job) -> States:
         visiting = {"offload_transfer": job.on_cuda * value_bytes * embedding_share}
         interleaved = added(interleaved, visiting, _norm_copy(embedding_share))
     head = _gathered(job, job.shape.num_embedding_parameters)
+    positions = _gathered(job, job.shape.num_positions * job.shape.width)  # prefetched with the embedding
     # A layer that is being recomputed holds all of its matrices.
     num_recomputed = job.shape.num_layer_parameters * (job.plan.checkpointed_layers > 0)
     return States(
@@ -189,9 +190,10 @@ def _sharded_weights(job: Job) -> States:
         host=host,
         forward=_gathered(job, _num_in_flight(job, 0)),
         head=head,
+        backward=positions,
         in_layer=_gathered(job, _num_in_flight(job, num_recomputed)),
         reducing_layer=_bucket_copy(job),
-        reducing_last=added(head, _embedding_gradient(job), interleaved),
+        reducing_last=added(head, positions, _embedding_gradient(job), interleaved),
         update=update,
         host_update=host_update,
         whole_tensor=_whole_tensors(job),

@@ -12,6 +12,7 @@ from ds_finetune.data.spans import SPAN_DTYPE
 from ds_finetune.models.tuning import Tuning
 from ds_finetune.runs.measurement import Trial
 from ds_finetune.training.engine import Engine, Update
+from ds_finetune.training.host import return_freed_memory
 from ds_finetune.training.ranks import Ranks
 
 
@@ -26,6 +27,7 @@ def run_trial(
         with phase("loading"):
             for name, shape in engine.state.shapes.items():
                 engine.state.set(name, _initial_value(name, shape) if ranks.is_first else None)
+            return_freed_memory()  # DeepSpeed's start-up leaves tensors in reference cycles
         batches = Batches(_random_rows(trial, settings.global_batch_size), settings.global_batch_size, settings.seed)
         with phase("updates"):
             steps = range(1, trial.num_updates + 1)
